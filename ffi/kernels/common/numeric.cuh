@@ -1,0 +1,111 @@
+// Element types, what each is summed in, and their arithmetic. The kernels include no CUDA header,
+// so NVRTC alone can compile them.
+#pragma once
+
+namespace jax_gemm {
+
+// Signed integers are stored as these too: wrap-around arithmetic gives both the same bits.
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct Bool {
+  u8 bits;
+};
+struct Float16 {
+  u16 bits;
+};
+struct BFloat16 {
+  u16 bits;
+};
+template <class T>
+struct alignas(2 * sizeof(T)) Complex {
+  T re, im;
+};
+
+// Neighbouring elements that move in one instruction.
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T)) Vector {
+  T at[kCount];
+};
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+template <class T>
+constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+T widen(T value) {
+  return value;
+}
+inline u32 widen(u8 value) { return value; }
+inline u32 widen(u16 value) { return value; }
+inline bool widen(Bool value) { return value.bits != 0; }
+inline float widen(BFloat16 value) { return __uint_as_float(u32{value.bits} << 16); }
+inline float widen(Float16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+template <class T>
+using SumOf = decltype(widen(T{}));
+
+template <class T>
+T narrow(SumOf<T> sum) {
+  T value;
+  if constexpr (kSame<T, Float16>) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(value.bits) : "f"(sum));
+  } else if constexpr (kSame<T, BFloat16>) {
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(value.bits) : "f"(sum));
+  } else if constexpr (kSame<T, Bool>) {
+    value.bits = sum;
+  } else {
+    value = static_cast<T>(sum);
+  }
+  return value;
+}
+
+// Two sums rounded to a 16-bit float type, the first in the low half.
+template <class T>
+u32 narrow_packed(float first, float second) {
+  u32 bits;
+  if constexpr (kSame<T, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  } else {
+    static_assert(kSame<T, BFloat16>);
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  }
+  return bits;
+}
+
+// Rounds two sums and writes them, in one access, to an address aligned for both.
+template <class T>
+void store_pair(T* address, float first, float second) {
+  if constexpr (kSame<T, float>) {
+    *reinterpret_cast<Vector<float, 2>*>(address) = {first, second};
+  } else {
+    *reinterpret_cast<u32*>(address) = narrow_packed<T>(first, second);
+  }
+}
+
+template <class T>
+T multiply_add(T a, T b, T sum) {
+  return a * b + sum;
+}
+
+inline bool multiply_add(bool a, bool b, bool sum) { return sum | (a & b); }
+
+template <class T>
+Complex<T> multiply_add(Complex<T> a, Complex<T> b, Complex<T> sum) {
+  return {fma(-a.im, b.im, fma(a.re, b.re, sum.re)), fma(a.im, b.re, fma(a.re, b.im, sum.im))};
+}
+
+}  // namespace jax_gemm

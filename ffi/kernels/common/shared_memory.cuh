@@ -1,0 +1,39 @@
+// The block's dynamic shared memory, and asynchronous copies into it (sm_80 and up).
+#pragma once
+
+#include "common/numeric.cuh"
+
+namespace jax_gemm {
+
+// Swizzled tiles repeat every 1024 bytes, and give wrong numbers without a fault if misplaced.
+extern __shared__ __align__(1024) u8 shared_memory[];
+
+using Chunk = Vector<u32, 4>;  // the widest access
+constexpr int kChunkBytes = sizeof(Chunk);
+
+inline u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts copying a chunk, of which only the first `source_bytes` are read.
+inline void copy_chunk_async(void* shared, const void* global, u32 source_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(source_bytes)
+               : "memory");
+}
+
+// Starts copying one value. Those under four bytes have no asynchronous copy.
+template <class T>
+void copy_async(T* shared, const T* global) {
+  if constexpr (sizeof(T) < 4) {
+    *shared = *global;
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)),
+                 "l"(global), "n"(sizeof(T))
+                 : "memory");
+  }
+}
+
+inline void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace jax_gemm

@@ -1,0 +1,31 @@
+// Dense, batched float16 and bfloat16 products on the Hopper main loop.
+//
+// Config: what the parts below ask for, and kBatchAxes. Macro: ALIGNED_RESULT.
+#pragma once
+
+#include "hopper/dense_scheduler.cuh"
+#include "hopper/main_loop.cuh"
+#include "hopper/tma_epilogue.cuh"
+#include "hopper/tma_loader.cuh"
+#include "hopper/unaligned_epilogue.cuh"
+
+namespace jax_gemm {
+
+// The two epilogues take different parameters, which only the preprocessor can choose between.
+extern "C" __global__ void __launch_bounds__((Config::kConsumers + 1) * kWarpgroupThreads, 1)
+    jax_gemm_hopper(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+#if ALIGNED_RESULT
+                    const __grid_constant__ TensorMap c,
+#else
+                    Config::Out* c, const __grid_constant__ StridedResult c_layout,
+#endif
+                    const __grid_constant__ DenseGrid grid) {
+#if ALIGNED_RESULT
+  const TmaEpilogue<Config> epilogue(c);
+#else
+  const UnalignedEpilogue<Config> epilogue(c, c_layout);
+#endif
+  run_main_loop<Config>(DenseScheduler<Config>(grid), TmaLoader<Config>{a, b}, epilogue);
+}
+
+}  // namespace jax_gemm

@@ -1,0 +1,64 @@
+// Deals the tiles of a batch of equal products to the clusters of a persistent grid, in turn.
+#pragma once
+
+#include "hopper/tile.cuh"
+
+namespace jax_gemm {
+
+// Counts are in cluster tiles, and all fit in 31 bits.
+struct DenseGrid {
+  i64 tiles;  // over the whole batch
+  i64 rows, columns;
+  i64 band_rows;
+  i64 k_blocks;
+  i64 batch_sizes[kMaxBatchAxes];  // innermost first
+};
+
+// Tiles go down the columns of a band of rows, so those in flight together form a near-square
+// patch and share their operands in L2.
+template <class Config>
+class DenseScheduler {
+  using Shape = Geometry<Config>;
+
+ public:
+  explicit DenseScheduler(const DenseGrid& grid)
+      : grid_(grid), index_(blockIdx.x / Shape::kClusterSize) {}
+
+  bool next(Tile& tile) {
+    if (index_ >= static_cast<u32>(grid_.tiles)) return false;
+    const u32 rows = grid_.rows, columns = grid_.columns, band_rows = grid_.band_rows;
+
+    u32 within = index_;
+    tile.batch = {};
+    if constexpr (Config::kBatchAxes > 0) {
+      u32 matrix = index_ / (rows * columns);
+      within = index_ % (rows * columns);
+#pragma unroll
+      for (int axis = 0; axis < Config::kBatchAxes; ++axis) {
+        const u32 size = grid_.batch_sizes[axis];
+        tile.batch.at[axis] = axis + 1 < Config::kBatchAxes ? matrix % size : matrix;
+        matrix /= size;
+      }
+    }
+
+    const u32 band = within / (band_rows * columns);
+    const u32 in_band = within % (band_rows * columns);
+    const u32 height = min(band_rows, rows - band * band_rows);
+    const u32 row = band * band_rows + in_band % height;
+    // Every other band runs backwards, and starts on the columns that are still cached.
+    const u32 column = band % 2 ? columns - 1 - in_band / height : in_band / height;
+
+    const u32 rank = Shape::cluster_rank();
+    tile.row = (row * Config::kClusterM + rank % Config::kClusterM) * Config::kTileM;
+    tile.column = (column * Config::kClusterN + rank % Config::kClusterN) * Config::kTileN;
+    tile.k_blocks = grid_.k_blocks;
+    index_ += gridDim.x / Shape::kClusterSize;
+    return true;
+  }
+
+ private:
+  const DenseGrid& grid_;
+  u32 index_;
+};
+
+}  // namespace jax_gemm

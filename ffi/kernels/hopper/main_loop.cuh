@@ -1,0 +1,109 @@
+// The one Hopper main loop: persistent, with a producer warpgroup that loads and one or two
+// consumer warpgroups that multiply. A kernel family supplies three parts.
+//
+//   Scheduler  bool next(Tile&)  this block's next tile. The blocks of a cluster must get as many
+//                                tiles as each other, and equal k_blocks of at least 1.
+//   Loader     prefetch()
+//              load(tile, k_block, a_boxes, b_boxes, full)  fills one stage, completing `full`
+//   Epilogue   kWarpBytes        the shared memory that each consumer warp needs
+//              store(tile, row, sums, scratch)  called by a whole warp for its 16 rows of a slab
+//              finish()          before the warp exits
+//
+// Config: kTileM, kTileN, kConsumers, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor,
+// kSharedBytes, and Wgmma, the instruction for this tile width, type and layout.
+#pragma once
+
+#include "hopper/pipeline.cuh"
+
+namespace jax_gemm {
+
+template <class Config, class Scheduler, class Loader>
+void produce(Pipeline<Config> pipeline, Scheduler scheduler, const Loader& loader) {
+  for (Tile tile; scheduler.next(tile);) {
+    for (int k_block = 0; k_block < tile.k_blocks; ++k_block, pipeline.advance()) {
+      Barrier& full = pipeline.acquire();
+      loader.load(tile, k_block, pipeline.a_boxes(), pipeline.b_boxes(), full);
+    }
+  }
+  if constexpr (Geometry<Config>::kClusterSize > 1) pipeline.drain();
+}
+
+template <class Config, int kSlabs, int kCount>
+void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, int first_slab,
+                   float (&sums)[kSlabs][kCount]) {
+  int in_flight = 0;
+#pragma unroll 1
+  for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {
+    pipeline.wait_until_full();
+    pin(sums);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kBoxSide / 16; ++step) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const u32 a_box = pipeline.a_boxes() + (first_slab + slab) * kBoxBytes;
+        Config::Wgmma::issue(sums[slab], describe_operand<Config::kAKMajor>(a_box, step),
+                             describe_operand<Config::kBKMajor>(pipeline.b_boxes(), step),
+                             /*accumulate=*/k_block > 0 || step > 0);
+      }
+    }
+    wgmma_commit();
+    // This block's products stay queued while the stage before goes back to the producer.
+    wgmma_wait<1>();
+    pin(sums);
+    if (k_block > 0) pipeline.release(in_flight);
+    in_flight = pipeline.stage();
+  }
+  wgmma_wait<0>();
+  pin(sums);
+  pipeline.release(in_flight);
+}
+
+template <class Config, class Scheduler, class Epilogue>
+void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, int warp,
+             u8* scratch) {
+  using Shape = Geometry<Config>;
+  const int first_slab = warp / 4 * Shape::kSlabs;
+  typename Shape::SlabSums sums[Shape::kSlabs] = {};
+  for (Tile tile; scheduler.next(tile);) {
+    multiply_tile(pipeline, tile.k_blocks, first_slab, sums);
+#pragma unroll
+    for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+      const int row = tile.row + (first_slab + slab) * kSlabRows + warp % 4 * kWarpRows;
+      epilogue.store(tile, row, sums[slab], scratch);
+    }
+  }
+  epilogue.finish();
+}
+
+template <class Config, class Scheduler, class Loader, class Epilogue>
+void run_main_loop(const Scheduler& scheduler, const Loader& loader, const Epilogue& epilogue) {
+  using Shape = Geometry<Config>;
+  struct Storage {
+    u8 stages[Config::kStages * Shape::kStageBytes];
+    u8 scratch[Shape::kConsumerWarps][Epilogue::kWarpBytes];
+    typename Pipeline<Config>::Barriers barriers;
+  };
+  static_assert(sizeof(Storage) == Config::kSharedBytes, "the planner sizes this differently");
+  Storage& storage = *reinterpret_cast<Storage*>(shared_memory);
+
+  Pipeline<Config> pipeline(storage.stages, storage.barriers);
+  const int warp = warp_index();
+  if (warp == 0 && elect_one()) {
+    loader.prefetch();
+    pipeline.init_barriers();
+  }
+  publish_barriers<Shape::kClusterSize>();
+
+  // Three warpgroups start with 168 registers a thread, and the producer needs few of its own.
+  constexpr bool kMoveRegisters = Config::kConsumers == 2;
+  if (warp < 4) {
+    if constexpr (kMoveRegisters) shrink_registers<40>();
+    if (warp == 0 && elect_one()) produce(pipeline, scheduler, loader);
+  } else {
+    if constexpr (kMoveRegisters) grow_registers<232>();
+    consume(pipeline, scheduler, epilogue, warp - 4, storage.scratch[warp - 4]);
+  }
+}
+
+}  // namespace jax_gemm

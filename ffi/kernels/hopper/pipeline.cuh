@@ -1,0 +1,71 @@
+// The ring of shared-memory stages between the producer and the consumers.
+#pragma once
+
+#include "hopper/tile.cuh"
+
+namespace jax_gemm {
+
+// Each role keeps its own copy, whose place in the ring runs on from tile to tile.
+template <class Config>
+class Pipeline {
+  using Shape = Geometry<Config>;
+
+ public:
+  struct Barriers {
+    Barrier full[Config::kStages], empty[Config::kStages];
+  };
+
+  Pipeline(u8* stages, Barriers& barriers) : stages_(shared_address(stages)), barriers_(barriers) {}
+
+  void init_barriers() {
+    for (int stage = 0; stage < Config::kStages; ++stage) {
+      barriers_.full[stage].init(1);
+      // A multicast overwrites the stage in every block, so all their warps must have let it go.
+      barriers_.empty[stage].init(Shape::kConsumerWarps * Shape::kClusterSize);
+    }
+  }
+
+  int stage() const { return stage_; }
+  u32 a_boxes() const { return stages_ + stage_ * Shape::kStageBytes; }
+  u32 b_boxes() const { return a_boxes() + Shape::kABoxes * kBoxBytes; }
+
+  void advance() {
+    if (++stage_ == Config::kStages) {
+      stage_ = 0;
+      phase_ ^= 1;
+    }
+  }
+
+  // Producer: waits for the stage to be free, and returns the barrier that its loads complete.
+  Barrier& acquire() {
+    barriers_.empty[stage_].wait(phase_ ^ 1);
+    barriers_.full[stage_].arrive_expecting(Shape::kStageBytes);
+    return barriers_.full[stage_];
+  }
+
+  // Producer: a block must not exit while another in its cluster can still signal its barriers.
+  void drain() {
+    for (int stage = 0; stage < Config::kStages; ++stage, advance()) {
+      barriers_.empty[stage_].wait(phase_ ^ 1);
+    }
+  }
+
+  void wait_until_full() { barriers_.full[stage_].wait(phase_); }
+
+  // Consumer, a whole warp.
+  void release(int stage) {
+    if constexpr (Shape::kClusterSize == 1) {
+      if (lane_index() == 0) barriers_.empty[stage].arrive();
+    } else {
+      if (lane_index() < Shape::kClusterSize) barriers_.empty[stage].arrive_in(lane_index());
+    }
+  }
+
+ private:
+  u32 stages_;
+  Barriers& barriers_;
+  int stage_ = 0;
+  u32 phase_ = 0;
+};
+
+}  // namespace jax_gemm

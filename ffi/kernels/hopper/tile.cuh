@@ -1,0 +1,54 @@
+// The geometry that scheduler, loader, main loop and epilogue agree on.
+#pragma once
+
+#include "hopper/ptx.cuh"
+
+namespace jax_gemm {
+
+// Operands lie in shared memory as square boxes of 16-bit elements, each line one 128-byte swizzle.
+constexpr int kBoxSide = 64;
+constexpr int kBoxBytes = kBoxSide * kBoxSide * 2;
+
+// A slab is the 64 rows of the result that one wgmma computes. Each of its warps holds 16.
+constexpr int kSlabRows = 64;
+constexpr int kWarpRows = 16;
+
+// One block's piece of work: where its tile of the result starts, and how long its sum is.
+struct Tile {
+  int row, column;
+  BatchIndex batch;
+  int k_blocks;
+};
+
+template <class Config>
+struct Geometry {
+  static constexpr int kABoxes = Config::kTileM / kBoxSide;
+  static constexpr int kBBoxes = Config::kTileN / kBoxSide;
+  static constexpr int kStageBytes = (kABoxes + kBBoxes) * kBoxBytes;
+  static constexpr int kSlabs = Config::kTileM / kSlabRows / Config::kConsumers;
+  static constexpr int kConsumerWarps = 4 * Config::kConsumers;
+  static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
+  static_assert(Config::kTileN % kBoxSide == 0 && kSlabs > 0);
+  static_assert(Config::kClusterM == 1 || Config::kClusterN == 1,
+                "a multicast goes to the whole cluster, so it can share only one operand");
+
+  // In a grid of one dimension, consecutive blocks form a cluster.
+  static u32 cluster_rank() { return blockIdx.x % kClusterSize; }
+
+  // A thread's part of a slab: for each 8 columns, two neighbours in row lane / 4 of its warp's
+  // rows, then the same two 8 rows further down.
+  using SlabSums = float[Config::kTileN / 2];
+};
+
+// wgmma's view of 16 steps of k in the boxes that start at `address`.
+template <bool kKMajor>
+u64 describe_operand(u32 address, int step) {
+  constexpr u64 kSwizzle128 = u64{1} << 62;
+  constexpr u64 kEightLines = u64{1024 / 16} << 32;
+  constexpr u64 kNextBox = u64{kKMajor ? 1 : kBoxBytes / 16} << 16;  // unused if K-major
+  constexpr u32 kStepBytes = kKMajor ? 32 : 2048;
+  // In a cluster the address also holds the block's rank, above the 18 bits that wgmma takes.
+  return kSwizzle128 | kEightLines | kNextBox | ((address & 0x3ffff) / 16 + step * kStepBytes / 16);
+}
+
+}  // namespace jax_gemm

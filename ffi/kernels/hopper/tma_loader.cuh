@@ -1,0 +1,48 @@
+// Fills a stage from two tensor maps. Blocks of a cluster that need the same boxes each load a
+// share of them for all.
+#pragma once
+
+#include "hopper/tile.cuh"
+
+namespace jax_gemm {
+
+// Config also has kABatchMask and kBBatchMask: bit i is clear if the operand is shared along batch
+// axis i. A map cannot have a stride of 0, so there the axis has size 1.
+template <class Config>
+struct TmaLoader {
+  const TensorMap& a;
+  const TensorMap& b;
+
+  void prefetch() const {
+    jax_gemm::prefetch(a);
+    jax_gemm::prefetch(b);
+  }
+
+  void load(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full) const {
+    using Shape = Geometry<Config>;
+    load_operand<Shape::kABoxes, Config::kAKMajor, Config::kClusterN, Config::kABatchMask>(
+        a, a_boxes, full, tile.row, k_block * kBoxSide, tile.batch);
+    load_operand<Shape::kBBoxes, Config::kBKMajor, Config::kClusterM, Config::kBBatchMask>(
+        b, b_boxes, full, tile.column, k_block * kBoxSide, tile.batch);
+  }
+
+ private:
+  template <int kBoxes, bool kKMajor, int kSharers, int kBatchMask>
+  static void load_operand(const TensorMap& map, u32 boxes, Barrier& full, int start, int k,
+                           BatchIndex batch) {
+#pragma unroll
+    for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
+      if (!(kBatchMask >> axis & 1)) batch.at[axis] = 0;
+    }
+#pragma unroll
+    for (int round = 0; round < kBoxes; round += kSharers) {
+      const int box = round + Geometry<Config>::cluster_rank() % kSharers;
+      if (round + kSharers > kBoxes && box >= kBoxes) break;
+      const int outer = start + box * kBoxSide;
+      load_box<kSharers>(map, boxes + box * kBoxBytes, full, kKMajor ? k : outer,
+                         kKMajor ? outer : k, batch);
+    }
+  }
+};
+
+}  // namespace jax_gemm

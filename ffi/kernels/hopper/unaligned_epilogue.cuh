@@ -1,0 +1,100 @@
+// Stores a result whose rows start anywhere, which the copy engine cannot address. A warp stages
+// eight rows at a time, then shifts each into aligned 16-byte stores, with single elements only at
+// its two ends.
+#pragma once
+
+#include "hopper/tile.cuh"
+
+namespace jax_gemm {
+
+struct StridedResult {
+  i64 rows, columns;
+  i64 row_stride;
+  i64 batch_strides[kMaxBatchAxes];
+};
+
+// Config also has Out.
+template <class Config>
+class UnalignedEpilogue {
+  using Out = typename Config::Out;
+  static constexpr int kPerChunk = kChunkBytes / sizeof(Out);
+  static constexpr int kColumns = 32 * kPerChunk;  // a chunk for each lane
+  // Eight more elements put the eight rows in different banks, and cover the shift's overrun.
+  static constexpr int kPitch = kColumns + 8;
+
+ public:
+  static constexpr int kWarpBytes = 8 * kPitch * sizeof(Out);
+
+  UnalignedEpilogue(Out* data, const StridedResult& layout) : data_(data), layout_(layout) {}
+
+  void store(const Tile& tile, int row, const typename Geometry<Config>::SlabSums& sums,
+             u8* scratch) {
+    Out* staged = reinterpret_cast<Out*>(scratch);
+    Out* corner = data_ + row * layout_.row_stride + tile.column;
+#pragma unroll
+    for (int axis = 0; axis < Config::kBatchAxes; ++axis) {
+      corner += tile.batch.at[axis] * layout_.batch_strides[axis];
+    }
+    const int rows_left = static_cast<int>(layout_.rows) - row;
+    const int columns_left = min(static_cast<int>(layout_.columns) - tile.column, Config::kTileN);
+    const int lane = lane_index();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int first = 0; first < Config::kTileN; first += kColumns) {
+        __syncwarp();
+#pragma unroll
+        for (int column = 0; column < kColumns && first + column < Config::kTileN; column += 8) {
+          const float* from = sums + (first + column) / 2 + 2 * half;
+          store_pair(staged + lane / 4 * kPitch + column + lane % 4 * 2, from[0], from[1]);
+        }
+        __syncwarp();
+        const int count = min(max(columns_left - first, 0), kColumns);
+#pragma unroll
+        for (int line = 0; line < 8; ++line) {
+          store_row(corner + (8 * half + line) * layout_.row_stride + first, staged + line * kPitch,
+                    8 * half + line < rows_left ? count : 0);
+        }
+      }
+    }
+  }
+
+  void finish() {}
+
+ private:
+  static void store_row(Out* target, const Out* staged, u32 count) {
+    const u32 lane = lane_index();
+    const u32 head_bytes = -static_cast<u32>(reinterpret_cast<u64>(target)) % kChunkBytes;
+    const u32 head = min(head_bytes / u32{sizeof(Out)}, count);
+    const u32 chunks = (count - head) / kPerChunk;
+
+    const Chunk* aligned = reinterpret_cast<const Chunk*>(staged) + lane;
+    const Chunk chunk = shifted(aligned[0], aligned[1], head_bytes);
+    if (lane < chunks) reinterpret_cast<Chunk*>(target + head)[lane] = chunk;
+
+    const u32 edge = lane < head ? lane : lane + chunks * kPerChunk;
+    if (edge < count) target[edge] = staged[edge];
+  }
+
+  // The 16 bytes that start `bytes` into two chunks. Selects, because an index that is not a
+  // constant would send the words to local memory.
+  static Chunk shifted(Chunk low, Chunk high, u32 bytes) {
+    u32 words[8] = {low.at[0],  low.at[1],  low.at[2],  low.at[3],
+                    high.at[0], high.at[1], high.at[2], high.at[3]};
+#pragma unroll
+    for (int i = 0; i < 6; ++i) words[i] = bytes & 8 ? words[i + 2] : words[i];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) words[i] = bytes & 4 ? words[i + 1] : words[i];
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      chunk.at[i] = sizeof(Out) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], bytes * 8);
+    }
+    return chunk;
+  }
+
+  Out* data_;
+  const StridedResult& layout_;
+};
+
+}  // namespace jax_gemm

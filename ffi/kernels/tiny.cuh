@@ -1,0 +1,47 @@
+// Huge batches of matrices up to 32x32. A block copies a run of whole matrices to shared memory,
+// multiplies them there and copies the results out, so that global memory sees only long, aligned
+// accesses. The other blocks on the multiprocessor keep memory busy meanwhile.
+//
+// Config: In, Out, kM, kN, kK, kThreads, kMatrices (a run), kTensorCores, Tiles, and the layouts
+// A, B and C.
+#pragma once
+
+#include "tiny/register_tiles.cuh"
+#include "tiny/run.cuh"
+#include "tiny/warp_tiles.cuh"
+
+namespace jax_gemm {
+
+template <class Config>
+void multiply_run(const typename Config::In* a, const typename Config::In* b,
+                  typename Config::Out* c, i64 batch) {
+  using In = typename Config::In;
+  constexpr int kMatrices = Config::kMatrices;
+  constexpr int kThreads = Config::kThreads;
+  const i64 first = i64{blockIdx.x} * kMatrices;
+  const int count = min(batch - first, i64{kMatrices});
+
+  const OperandRun<In, typename Config::A, kMatrices, kThreads> a_run(first, count);
+  const OperandRun<In, typename Config::B, kMatrices, kThreads> b_run(first, count);
+  const Run<typename Config::Out, typename Config::C, kMatrices, kThreads> c_run(first, count);
+
+  a_run.start_load(a);
+  b_run.start_load(b);
+  wait_for_async_copies();
+  __syncthreads();
+  if constexpr (Config::kTensorCores) {
+    WarpTiles<Config>::multiply(a_run, b_run, c_run, count);
+  } else {
+    RegisterTiles<Config>::multiply(a_run, b_run, c_run, count);
+  }
+  __syncthreads();
+  c_run.store(c);
+}
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads)
+    jax_gemm_tiny(const Config::In* __restrict__ a, const Config::In* __restrict__ b,
+                  Config::Out* __restrict__ c, i64 batch) {
+  multiply_run<Config>(a, b, c, batch);
+}
+
+}  // namespace jax_gemm

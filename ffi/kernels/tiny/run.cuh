@@ -1,0 +1,141 @@
+// A run: one block's consecutive matrices of an operand or the result, held in shared memory.
+#pragma once
+
+#include "common/axes.cuh"
+#include "common/shared_memory.cuh"
+
+namespace jax_gemm {
+
+// Layout describes a matrix as kLines lines of kLength elements.
+//   kOffset, kLinePitch, kMatrixPitch  its place in shared memory (bytes, elements, elements).
+//                                      Padding spreads threads over the banks.
+//   kShared  one matrix serves the whole batch.
+//   kDense   the matrices lie back to back in global memory, and move as 16-byte chunks.
+// Otherwise Batch, Line and Element give the strides, kVector elements move at a time, and
+// neighbouring threads take neighbouring matrices if kBatchInnermost.
+template <class T, class Layout, int kMatrices, int kThreads>
+class Run {
+ public:
+  Run(u64 first, int count) : first_(Layout::kShared ? 0 : first), count_(Layout::kShared ? 1 : count) {}
+
+  T* at(int matrix, int line, int position) const {
+    return reinterpret_cast<T*>(shared_memory + Layout::kOffset + lead_bytes()) +
+           (Layout::kShared ? 0 : matrix * Layout::kMatrixPitch) + line * Layout::kLinePitch +
+           position;
+  }
+
+  void start_load(const T* global) const {
+    if constexpr (Layout::kDense) {
+      const u8* source = reinterpret_cast<const u8*>(global + first_ * kElements) - lead_bytes();
+      // The lead belongs to the run before, so it is safe to read.
+      for_each_chunk([&](u8* shared, int byte, int bytes_left) {
+        copy_chunk_async(shared, source + byte, min(bytes_left, kChunkBytes));
+      });
+    } else {
+      for_each_vector([&](Moved* shared, i64 offset) {
+        copy_async(shared, reinterpret_cast<const Moved*>(global + offset));
+      });
+    }
+  }
+
+  void store(T* global) const {
+    if constexpr (Layout::kDense) {
+      u8* target = reinterpret_cast<u8*>(global + first_ * kElements) - lead_bytes();
+      for_each_chunk([&](const u8* shared, int byte, int bytes_left) {
+        if (kWholeChunks || (byte >= lead_bytes() && bytes_left >= kChunkBytes)) {
+          *reinterpret_cast<Chunk*>(target + byte) = *reinterpret_cast<const Chunk*>(shared);
+        }
+      });
+      if constexpr (!kWholeChunks) store_edges(global + first_ * kElements);
+    } else {
+      for_each_vector([&](const Moved* shared, i64 offset) {
+        *reinterpret_cast<Moved*>(global + offset) = *shared;
+      });
+    }
+  }
+
+ private:
+  using Moved = Vector<T, Layout::kVector>;
+
+  static constexpr int kElements = Layout::kLines * Layout::kLength;
+  static constexpr int kMatrixBytes = kElements * sizeof(T);
+  static constexpr int kHeld = Layout::kShared ? 1 : kMatrices;
+  static constexpr bool kWholeChunks = kMatrixBytes % kChunkBytes == 0;
+  static constexpr bool kStartsOnChunk =
+      !Layout::kDense || Layout::kShared || kMatrices * kMatrixBytes % kChunkBytes == 0;
+  static constexpr bool kPadded =
+      Layout::kLinePitch != Layout::kLength || Layout::kMatrixPitch != kElements;
+  static_assert(kWholeChunks || !kPadded, "padding would split a chunk");
+
+  // A run that starts inside a chunk keeps that misalignment in shared memory.
+  int lead_bytes() const {
+    return kStartsOnChunk ? 0 : static_cast<u32>(first_) * kMatrixBytes % kChunkBytes;
+  }
+
+  template <class Visit>
+  void for_each_chunk(Visit visit) const {
+    constexpr int kChunks = ceil_div(kHeld * kMatrixBytes, kChunkBytes) + !kStartsOnChunk;
+    const int end = lead_bytes() + count_ * kMatrixBytes;
+#pragma unroll
+    for (int round = 0; round < ceil_div(kChunks, kThreads); ++round) {
+      const int byte = (round * kThreads + threadIdx.x) * kChunkBytes;
+      if (byte >= end) break;
+      u8* shared = shared_memory + Layout::kOffset + byte;
+      if constexpr (kPadded) {
+        const u32 element = static_cast<u32>(byte) / u32{sizeof(T)};
+        const u32 within = element % kElements;
+        shared = reinterpret_cast<u8*>(
+            at(element / kElements, within / Layout::kLength, within % Layout::kLength));
+      }
+      visit(shared, byte, kWholeChunks ? kChunkBytes : end - byte);
+    }
+  }
+
+  // The chunks at either end may be shared with another block, so go element by element.
+  void store_edges(T* target) const {
+    constexpr int kPerChunk = kChunkBytes / sizeof(T);
+    const int total = count_ * kElements;
+    const int head = min(total, (kPerChunk - lead_bytes() / int{sizeof(T)}) % kPerChunk);
+    const int tail = (total - head) % kPerChunk;
+    const int thread = threadIdx.x;
+    if (thread < head + tail) {
+      const int element = thread < head ? thread : total - tail + thread - head;
+      target[element] = *at(0, 0, element);
+    }
+  }
+
+  template <class Visit>
+  void for_each_vector(Visit visit) const {
+    constexpr u32 kPerLine = Layout::kLength / Layout::kVector;
+    constexpr u32 kPerMatrix = Layout::kLines * kPerLine;
+#pragma unroll 4
+    for (u32 index = threadIdx.x; index < kHeld * kPerMatrix; index += kThreads) {
+      const u32 matrix = Layout::kBatchInnermost ? index % kHeld : index / kPerMatrix;
+      const u32 within = Layout::kBatchInnermost ? index / kHeld : index % kPerMatrix;
+      const u32 line = within / kPerLine;
+      const u32 position = within % kPerLine * Layout::kVector;
+      if (matrix < count_) {
+        visit(reinterpret_cast<Moved*>(at(matrix, line, position)),
+              Layout::Batch::offset(first_ + matrix) + Layout::Line::offset(line) +
+                  Layout::Element::offset(position));
+      }
+    }
+  }
+
+  u64 first_;
+  int count_;
+};
+
+// An operand's run, indexed by (row of a or column of b, k) whichever way it is stored.
+template <class T, class Layout, int kMatrices, int kThreads>
+struct OperandRun : Run<T, Layout, kMatrices, kThreads> {
+  using Base = Run<T, Layout, kMatrices, kThreads>;
+  using Base::Base;
+  static constexpr bool kKMajor = Layout::kKMajor;
+
+  const T* element(int matrix, int outer, int k) const {
+    return kKMajor ? Base::at(matrix, outer, k) : Base::at(matrix, k, outer);
+  }
+};
+
+}  // namespace jax_gemm

@@ -1,0 +1,126 @@
+// Multiplies a run of 16-bit floats on the tensor cores, a warp to a matrix. Ordinary arithmetic
+// cannot keep up with memory at two bytes an element.
+#pragma once
+
+#include "common/numeric.cuh"
+
+namespace jax_gemm {
+
+// mma spreads rows, columns and k over kLanes lanes, kAdjacent at a time. Any other order gives
+// the same product if all three matrices follow it. kBlocked gives each lane one contiguous
+// stretch instead, which meets different banks.
+template <int kSize, int kLanes, int kAdjacent, bool kBlocked>
+struct LaneOrder {
+  static constexpr int kSlots =
+      kBlocked ? ceil_div(kSize, kLanes) : ceil_div(kSize, kLanes * kAdjacent) * kAdjacent;
+
+  static constexpr int index(int lane, int slot) {
+    return kBlocked ? lane * kSlots + slot
+                    : (slot / kAdjacent * kLanes + lane) * kAdjacent + slot % kAdjacent;
+  }
+  // Only slots on the edge are left to be tested at run time.
+  static bool exists(int lane, int slot) {
+    return slot < kSlots && index(0, slot) < kSize &&
+           (index(kLanes - 1, slot) < kSize || index(lane, slot) < kSize);
+  }
+};
+
+// Config::Tiles: kBlockedRows, kBlockedColumns, kBlockedDepth.
+template <class Config>
+class WarpTiles {
+ public:
+  template <class A, class B, class C>
+  static void multiply(const A& a, const B& b, const C& c, int count) {
+    constexpr int kSteps = ceil_div(Depth::kSlots, 4);
+    const int group = threadIdx.x % 32 / 4;
+    const int member = threadIdx.x % 4;
+#pragma unroll 1
+    for (int matrix = threadIdx.x / 32; matrix < count; matrix += Config::kThreads / 32) {
+      u32 right[Columns::kSlots][kSteps][2];
+#pragma unroll
+      for (int j = 0; j < Columns::kSlots; ++j) {
+#pragma unroll
+        for (int pair = 0; pair < 2 * kSteps; ++pair) {
+          right[j][pair / 2][pair % 2] = load_pair<Columns>(b, matrix, group, j, member, 2 * pair);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < Rows::kSlots; i += 2) {
+        float sums[Columns::kSlots][4] = {};
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          u32 left[4];
+#pragma unroll
+          for (int part = 0; part < 4; ++part) {
+            left[part] =
+                load_pair<Rows>(a, matrix, group, i + part % 2, member, 4 * step + part / 2 * 2);
+          }
+#pragma unroll
+          for (int j = 0; j < Columns::kSlots; ++j) mma(sums[j], left, right[j][step]);
+        }
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if (!Rows::exists(group, i + half)) continue;
+          Out* row = c.at(matrix, Rows::index(group, i + half), 0);
+#pragma unroll
+          for (int j = 0; j < Columns::kSlots; ++j) {
+            store(row, 2 * member, j, sums[j][2 * half], sums[j][2 * half + 1]);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  using Tiles = typename Config::Tiles;
+  using In = typename Config::In;
+  using Out = typename Config::Out;
+  using Rows = LaneOrder<Config::kM, 8, 1, Tiles::kBlockedRows>;
+  using Columns = LaneOrder<Config::kN, 8, 1, Tiles::kBlockedColumns>;
+  using Depth = LaneOrder<Config::kK, 4, 2, Tiles::kBlockedDepth>;
+
+  // Two steps of k, packed. Past the edge both operands must be zero: a stray NaN would spread.
+  template <class Side, class Operand>
+  static u32 load_pair(const Operand& operand, int matrix, int group, int outer_slot, int member,
+                       int slot) {
+    const auto exists = [&](int at) {
+      return Side::exists(group, outer_slot) && Depth::exists(member, at);
+    };
+    const auto address = [&](int at) {
+      return operand.element(matrix, Side::index(group, outer_slot), Depth::index(member, at));
+    };
+    if constexpr (Operand::kKMajor && Config::kK % 2 == 0 && Depth::kSlots % 2 == 0) {
+      return exists(slot) ? *reinterpret_cast<const u32*>(address(slot)) : 0;
+    } else {
+      const u32 low = exists(slot) ? address(slot)->bits : 0;
+      const u32 high = exists(slot + 1) ? address(slot + 1)->bits : 0;
+      return __byte_perm(low, high, 0x5410);
+    }
+  }
+
+  // The sums of two neighbouring mma columns.
+  static void store(Out* row, int lane, int slot, float first, float second) {
+    if constexpr (!Tiles::kBlockedColumns && Config::kN % 2 == 0) {
+      if (Columns::exists(lane, slot)) store_pair(row + Columns::index(lane, slot), first, second);
+    } else {
+      if (Columns::exists(lane, slot)) row[Columns::index(lane, slot)] = narrow<Out>(first);
+      if (Columns::exists(lane + 1, slot)) row[Columns::index(lane + 1, slot)] = narrow<Out>(second);
+    }
+  }
+
+  static void mma(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#define JAX_GEMM_MMA(type)                                                      \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "   \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                          \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+    if constexpr (kSame<In, Float16>) {
+      JAX_GEMM_MMA("f16");
+    } else {
+      JAX_GEMM_MMA("bf16");
+    }
+#undef JAX_GEMM_MMA
+  }
+};
+
+}  // namespace jax_gemm

@@ -1,0 +1,93 @@
+#include "recipe.h"
+
+#include "words.h"
+
+namespace jax_gemm {
+namespace {
+
+constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxListLength = 64;
+constexpr int64_t kMaxStructWords = 512;  // a kernel's parameters may fill 4 KiB
+
+enum ArgumentKind { kPointer, kWords, kTensorMap };
+
+size_t ReadBufferIndex(WordReader& reader, const Recipe& recipe) {
+  return reader.Word("buffer index", 0, recipe.buffers.size() - 1);
+}
+
+TensorMapArgument ReadTensorMap(WordReader& reader, const Recipe& recipe) {
+  TensorMapArgument map{};
+  map.buffer = ReadBufferIndex(reader, recipe);
+  map.element_bytes = reader.Word("tensor map element size", 1, 8);
+  map.swizzle_bytes = reader.Word("tensor map swizzle", 0, 128);
+  map.rank = reader.Word("tensor map rank", 1, kMaxTensorRank);
+  int64_t end = map.element_bytes;
+  for (uint32_t axis = 0; axis < map.rank; ++axis) {
+    map.sizes[axis] = reader.Word("tensor map size", 1, kInt32Max);
+    map.byte_strides[axis] = reader.Word("tensor map stride", 0, kInt64Max);
+    map.box[axis] = reader.Word("tensor map box", 1, 256);
+    end = Extend(end, map.sizes[axis], map.byte_strides[axis]);
+  }
+  Require(map.byte_strides[0] == static_cast<uint64_t>(map.element_bytes),
+          "a tensor map's first axis must be contiguous");
+  const int64_t available = recipe.buffers[map.buffer].bytes;
+  Require(end <= available, "a tensor map spans ", end, " bytes of buffer ", map.buffer,
+          ", which has ", available);
+  return map;
+}
+
+Argument ReadArgument(WordReader& reader, const Recipe& recipe) {
+  switch (reader.Word("argument kind", kPointer, kTensorMap)) {
+    case kPointer:
+      return PointerArgument{ReadBufferIndex(reader, recipe)};
+    case kWords:
+      return WordsArgument{reader.Words("struct", reader.Word("struct size", 1, kMaxStructWords))};
+    default:
+      return ReadTensorMap(reader, recipe);
+  }
+}
+
+}  // namespace
+
+Recipe DecodeRecipe(std::string_view encoded, std::string_view cubin) {
+  WordReader reader(encoded);
+  reader.ExpectVersion(kRecipeVersion);
+
+  Recipe recipe;
+  for (int64_t& word : recipe.cubin_digest) word = reader.Word("cubin digest");
+  recipe.cubin_bytes = reader.Word("cubin size");
+  // The driver takes no length, and would read past the end of a cut image.
+  Require(recipe.cubin_bytes == static_cast<int64_t>(cubin.size()), "the cubin has ", cubin.size(),
+          " bytes, but its recipe says ", recipe.cubin_bytes);
+  Require(cubin.substr(0, 4) == "\177ELF", "the cubin is not an ELF image");
+  recipe.capability = reader.Word("compute capability", 1, kInt32Max);
+  recipe.blocks = reader.Word("block count", 1, kInt32Max);
+  recipe.threads = reader.Word("thread count", 1, kInt32Max);
+  recipe.cluster = reader.Word("cluster size", 1, kInt32Max);
+  recipe.shared_bytes = reader.Word("shared memory size", 0, kInt32Max);
+
+  recipe.buffers.resize(reader.Word("buffer count", 1, kMaxListLength));
+  for (BufferType& buffer : recipe.buffers) {
+    buffer.element_type = reader.Word("element type");
+    buffer.bytes = reader.Word("buffer size", 0, kInt64Max - 1);
+  }
+  recipe.arguments.resize(reader.Word("argument count", 1, kMaxListLength));
+  for (Argument& argument : recipe.arguments) argument = ReadArgument(reader, recipe);
+  reader.ExpectEnd();
+  return recipe;
+}
+
+void CheckBuffers(const Recipe& recipe, const std::vector<BufferType>& actual) {
+  Require(actual.size() == recipe.buffers.size(), "the call has ", actual.size(),
+          " buffers, but its recipe describes ", recipe.buffers.size());
+  for (size_t index = 0; index < actual.size(); ++index) {
+    const BufferType& expected = recipe.buffers[index];
+    Require(actual[index].element_type == expected.element_type, "buffer ", index,
+            " has XLA element type ", actual[index].element_type, ", but its recipe says ",
+            expected.element_type);
+    Require(actual[index].bytes == expected.bytes, "buffer ", index, " has ", actual[index].bytes,
+            " bytes, but its recipe says ", expected.bytes);
+  }
+}
+
+}  // namespace jax_gemm

@@ -1,0 +1,56 @@
+// The launch recipe: how to call one kernel. docs/architecture.md gives its format.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace jax_gemm {
+
+constexpr int64_t kRecipeVersion = 1;
+constexpr int kMaxTensorRank = 5;
+
+using Digest = std::array<int64_t, 2>;
+
+struct BufferType {
+  int64_t element_type;  // XLA's number for it
+  int64_t bytes;
+};
+
+struct PointerArgument {
+  size_t buffer;
+};
+
+// A struct of 64-bit integers, passed by value. It points into the encoded recipe.
+struct WordsArgument {
+  std::string_view bytes;
+};
+
+struct TensorMapArgument {
+  size_t buffer;
+  int64_t element_bytes;
+  int64_t swizzle_bytes;
+  uint32_t rank;
+  std::array<uint64_t, kMaxTensorRank> sizes;
+  std::array<uint64_t, kMaxTensorRank> byte_strides;
+  std::array<uint32_t, kMaxTensorRank> box;
+};
+
+using Argument = std::variant<PointerArgument, WordsArgument, TensorMapArgument>;
+
+struct Recipe {
+  Digest cubin_digest;
+  int64_t cubin_bytes;
+  int64_t capability;  // 90 for sm_90
+  uint32_t blocks, threads, cluster, shared_bytes;
+  std::vector<BufferType> buffers;  // operands, then results
+  std::vector<Argument> arguments;
+};
+
+// Both throw std::invalid_argument with the cause.
+Recipe DecodeRecipe(std::string_view encoded, std::string_view cubin);
+void CheckBuffers(const Recipe& recipe, const std::vector<BufferType>& actual);
+
+}  // namespace jax_gemm

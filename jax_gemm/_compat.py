@@ -1,0 +1,91 @@
+"""Every use of JAX that is undocumented, or differs between the supported versions."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
+
+# The parameters of `lax.dot_general_p` that we understand. Newer versions add others.
+DOT_PARAMETERS = frozenset(
+    {"dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
+)
+
+
+def abstract_eval(primitive: core.Primitive, *avals: Any, **params: Any) -> Any:
+    aval, _effects = primitive.abstract_eval(*avals, **params)
+    return aval
+
+
+def batch_dot_general(
+    axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], **params: Any
+) -> tuple[jax.Array, int | None]:
+    """JAX's own batching rule."""
+    return batching.fancy_primitive_batchers[lax.dot_general_p](axis_data, operands, axes, **params)
+
+
+def register_batching_rule(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    batching.fancy_primitive_batchers[primitive] = rule
+
+
+def run_edited(
+    function: Callable[..., jax.Array],
+    arguments: Sequence[Any],
+    edit: Callable[[core.Jaxpr], list[core.JaxprEqn]],
+) -> jax.Array:
+    """Traces `function`, which returns one array, and runs the equations that `edit` gives."""
+    closed = jax.make_jaxpr(function)(*arguments)
+    jaxpr = closed.jaxpr.replace(eqns=edit(closed.jaxpr))
+    (result,) = jax.core.eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(arguments))
+    return result
+
+
+@contextlib.contextmanager
+def really_jitted() -> Iterator[None]:
+    """Under these modes `jit` reruns a function eagerly, so an eager rule would recurse."""
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
+def lower_function(
+    function: Callable[..., jax.Array], ctx: Any, values: Sequence[Any], avals: Sequence[Any]
+) -> Any:
+    """Lowers `function` of `values`, which need not be the operands that `ctx` describes."""
+    # The types were settled while tracing, perhaps under a setting that has since ended.
+    with jax.enable_x64(True):
+        return mlir.lower_fun(function, multiple_results=False)(ctx.replace(avals_in=avals), *values)
+
+
+def may_be_sharded(ctx: Any) -> bool:
+    """Whether XLA may yet split this operation's operands or result over devices."""
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        open_axes = {name for name, size in axes.mesh.shape.items() if size > 1} - axes.manual_axes
+        if not open_axes:
+            return False
+    elif axes.num_devices == 1:
+        return False
+    shardings = [aval.sharding for aval in (*ctx.avals_in, *ctx.avals_out)]
+    meshes = [sharding.mesh for sharding in shardings if not sharding.mesh.empty]
+    types_tell = meshes and not any(mesh.auto_axes for mesh in meshes)
+    return not types_tell or any(
+        any(sharding.spec.partitions) or sharding.spec.unreduced for sharding in shardings
+    )
+
+
+def producer(value: Any) -> tuple[str, Any] | None:
+    """The name of the MLIR operation that made `value`, and the operation. None for an argument."""
+    owner = value.owner
+    return None if isinstance(owner, mlir.ir.Block) else (owner.operation.name, owner.operation)
+
+
+def static_shape(value: Any) -> tuple[int, ...] | None:
+    tensor = mlir.ir.RankedTensorType(value.type)
+    return tuple(tensor.shape) if tensor.has_static_shape else None
+
+
+def integer_list(operation: Any, attribute: str) -> list[int]:
+    return list(mlir.ir.DenseI64ArrayAttr(operation.attributes[attribute]))

@@ -1,0 +1,69 @@
+"""Reduces any types and precision of a `dot_general` to a pair that the native code computes in.
+
+Operands of one type give that type, except that 16-bit floats may give float32. XLA converts to
+and from that pair. Every kernel multiplies at full precision, which satisfies any `lax.Precision`.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_gemm.elements import ELEMENTS, HALF_FLOATS
+
+# The presets that say just what our kernels do, and the operand type of each.
+_PRESET_OPERANDS = {
+    lax.DotAlgorithmPreset.F16_F16_F32: "float16",
+    lax.DotAlgorithmPreset.BF16_BF16_F32: "bfloat16",
+    lax.DotAlgorithmPreset.F32_F32_F32: "float32",
+    lax.DotAlgorithmPreset.F64_F64_F64: "float64",
+}
+
+
+class Arithmetic(NamedTuple):
+    rounded_to: np.dtype | None  # JAX itself first converts both operands to this
+    operands: str
+    result: str
+
+
+def _kind(dtype: Any) -> int:
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+
+
+def _is_small_float(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)
+
+
+def _holder(dtype: np.dtype) -> str:
+    """The narrowest native type that holds every value of `dtype`."""
+    if dtype.name in ELEMENTS:
+        return dtype.name
+    return "bfloat16" if _is_small_float(dtype) else "int8"
+
+
+def _result_for(operands: str, out: np.dtype) -> str:
+    """Sums of 16-bit floats stay float32 unless they are wanted in the operands' type."""
+    return "float32" if operands in HALF_FLOATS and out.name != operands else operands
+
+
+def choose_arithmetic(
+    lhs: np.dtype, rhs: np.dtype, out: np.dtype, precision: Any
+) -> Arithmetic | str:
+    """The types to compute in, or why only XLA can give this precision."""
+    is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    if is_algorithm and precision != lax.DotAlgorithmPreset.DEFAULT:
+        all_real = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (lhs, rhs, out))
+        if precision not in _PRESET_OPERANDS or not all_real:
+            return f"only XLA implements the algorithm {precision} for these types"
+        operands = _PRESET_OPERANDS[precision]
+        return Arithmetic(None, operands, _result_for(operands, out))
+
+    mixed = lhs != rhs and not (_is_small_float(lhs) and _is_small_float(rhs))
+    operands = _holder(out if mixed else lhs)
+    wanted = _holder(out)
+    is_wider = (_kind(wanted), ELEMENTS[wanted].bytes) > (_kind(operands), ELEMENTS[operands].bytes)
+    if is_wider and not (operands in HALF_FLOATS and wanted == "float32"):
+        operands = wanted
+    return Arithmetic(out if mixed else None, operands, _result_for(operands, out))

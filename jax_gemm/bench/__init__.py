@@ -1,0 +1,1 @@
+"""Speed beside XLA: `python -m jax_gemm bench`."""

@@ -1,0 +1,30 @@
+"""The element types that the native code computes in, by NumPy name."""
+
+from typing import NamedTuple
+
+
+class Element(NamedTuple):
+    bytes: int
+    kernel_type: str  # in ffi/kernels/common/numeric.cuh
+    xla_type: int  # XLA's PrimitiveType
+
+
+ELEMENTS = {
+    "bool": Element(1, "Bool", 1),
+    "int8": Element(1, "u8", 2),
+    "int16": Element(2, "u16", 3),
+    "int32": Element(4, "u32", 4),
+    "int64": Element(8, "u64", 5),
+    "uint8": Element(1, "u8", 6),
+    "uint16": Element(2, "u16", 7),
+    "uint32": Element(4, "u32", 8),
+    "uint64": Element(8, "u64", 9),
+    "float16": Element(2, "Float16", 10),
+    "bfloat16": Element(2, "BFloat16", 16),
+    "float32": Element(4, "float", 11),
+    "float64": Element(8, "double", 12),
+    "complex64": Element(8, "Complex<float>", 15),
+    "complex128": Element(16, "Complex<double>", 18),
+}
+
+HALF_FLOATS = ("float16", "bfloat16")

@@ -1,0 +1,80 @@
+"""Reports which implementation each product of a function gets, and why."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_gemm import lowering
+from jax_gemm.runtime import discovery
+
+_BUFFER_NAMES = ("the first operand", "the second operand", "the result")
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    shapes: str
+    implementation: str
+    reason: str
+    details: str  # the tiling, and any copies; empty for XLA
+
+    def __str__(self) -> str:
+        details = f" ({self.details})" if self.details else ""
+        return f"{self.shapes}\n   {self.implementation}{details}: {self.reason}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    products: tuple[Product, ...]
+
+    def __repr__(self) -> str:
+        lines = (f"{number}. {product}" for number, product in enumerate(self.products, start=1))
+        return "\n".join(lines) or "No jax_gemm products."
+
+
+def _product(decision: lowering.Decision) -> Product:
+    name, reason, plan = decision.choice
+    details = []
+    if plan is not None:
+        details = [plan.summary, *(f"copies {_BUFFER_NAMES[at]}" for at in sorted(plan.repacks))]
+    return Product(decision.product, name, reason, "; ".join(details))
+
+
+def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
+    """Wraps `fn` to return a printable report of its `jax_gemm` products instead of running it.
+
+    The report is for `jax.jit(fn)` on this machine, or on the GPU that JAX_GEMM_TARGET names.
+    Arrays and `jax.ShapeDtypeStruct`s are traced, and other arguments are passed as they are. A
+    product inside a loop, or in a jitted function that is called again, is listed once.
+
+    Examples:
+        >>> import jax_gemm
+        >>> x = jax.ShapeDtypeStruct((2, 2), "float32")
+        >>> explain(jax_gemm.matmul)(x, x, implementation="xla")
+        1. float32[2,2] by float32[2,2] -> float32[2,2]
+           xla: asked for by name
+    """
+
+    @functools.wraps(fn)
+    def report(*args: Any, **kwargs: Any) -> Report:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        arrays = {at: leaf for at, leaf in enumerate(leaves) if _is_array(leaf)}
+
+        # A new function each time, so that JAX never has its lowering cached.
+        def call(traced: dict[int, Any]) -> Any:
+            args, kwargs = tree.unflatten([traced.get(at, leaf) for at, leaf in enumerate(leaves)])
+            return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if _is_array(leaf)]
+
+        platforms = ("cuda",) if discovery.target_override() else None
+        traced = jax.jit(call).trace(arrays)
+        with lowering.dry_run() as decisions:
+            traced.lower(lowering_platforms=platforms)
+        return Report(tuple(map(_product, decisions)))
+
+    return report
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)

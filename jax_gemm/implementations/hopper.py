@@ -1,0 +1,103 @@
+"""float16 and bfloat16 on Hopper's tensor cores, with float32 sums."""
+
+from collections.abc import Mapping
+
+from jax_gemm.device import Device
+from jax_gemm.elements import HALF_FLOATS
+from jax_gemm.implementations import hopper_layout as layout
+from jax_gemm.implementations.hopper_tiling import BOX_SIDE, WARP_ROWS, Tiling, best_tiling
+from jax_gemm.implementations.source import kernel_source
+from jax_gemm.implementations.wgmma import wgmma_struct
+from jax_gemm.plan import Kernel, Launch, Plan, Pointer, Repack, TensorMap, Words
+from jax_gemm.problem import Buffer, Problem, ceil_div
+
+# Coordinates and tile numbers are 32-bit, and a cluster's tile may overhang the edge.
+_MAX_EXTENT = 2**31 - 1024
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    if device.capability != 90:
+        return f"it needs a Hopper GPU (sm_90), not {device.name}"
+    if problem.dtype not in HALF_FLOATS:
+        return f"it takes float16 and bfloat16 operands, not {problem.dtype}"
+    staged, _ = layout.stage(problem)
+    if len(staged.batch) > layout.MAX_BATCH_AXES:
+        return f"its batch does not reduce to {layout.MAX_BATCH_AXES} axes"
+    m, n = staged.m.size, staged.n.size
+    most_tiles = staged.batch_size * ceil_div(m, BOX_SIDE) * ceil_div(n, BOX_SIDE)
+    if max(m, n, staged.k_size, most_tiles) > _MAX_EXTENT:
+        return f"M, N, K and the number of tiles must each be at most {_MAX_EXTENT}"
+    return None
+
+
+def advantage(problem: Problem, device: Device) -> str | None:
+    return None
+
+
+def plan(problem: Problem, device: Device) -> Plan:
+    problem, repacks = layout.stage(problem)
+    return plan_tiling(best_tiling(problem, device, layout.is_mappable(problem, "c")), repacks)
+
+
+def plan_tiling(tiling: Tiling, repacks: Mapping[int, Repack]) -> Plan:
+    problem = tiling.problem
+    batch = problem.batch[::-1]
+    unused = layout.MAX_BATCH_AXES - len(batch)
+
+    result: tuple[TensorMap | Pointer | Words, ...]
+    if tiling.aligned_result:
+        result = (layout.tensor_map(problem, "c", WARP_ROWS),)
+    else:
+        strides = (problem.m.c, *(axis.c for axis in batch), *[0] * unused)
+        result = (Pointer(problem.position("c")), Words((problem.m.size, problem.n.size, *strides)))
+    grid = (tiling.cluster_tiles, tiling.rows, tiling.columns, tiling.band_rows, tiling.k_blocks)
+
+    launch = Launch(
+        Kernel(_source(tiling), "sm_90a"),
+        tiling.device.capability,
+        (
+            layout.tensor_map(problem, "a", BOX_SIDE),
+            layout.tensor_map(problem, "b", BOX_SIDE),
+            *result,
+            Words((*grid, *(axis.size for axis in batch), *[1] * unused)),
+        ),
+        blocks=tiling.clusters * tiling.cluster,
+        threads=128 * (tiling.consumers + 1),
+        cluster=tiling.cluster,
+        shared_bytes=tiling.shared_bytes,
+    )
+    summary = (
+        f"{tiling.tile_m}x{tiling.tile_n} tiles, {tiling.stages} stages, "
+        f"{tiling.cluster_m}x{tiling.cluster_n} clusters"
+    )
+    return Plan(launch, summary, repacks)
+
+
+def _source(tiling: Tiling) -> str:
+    problem = tiling.problem
+    a_k_major, b_k_major = layout.is_k_major(problem, "a"), layout.is_k_major(problem, "b")
+
+    def batch_mask(buffer: Buffer) -> int:
+        return sum(1 << bit for bit, axis in enumerate(problem.batch[::-1]) if axis.stride(buffer))
+
+    config: dict[str, int | str] = {
+        "kTileM": tiling.tile_m,
+        "kTileN": tiling.tile_n,
+        "kConsumers": tiling.consumers,
+        "kStages": tiling.stages,
+        "kClusterM": tiling.cluster_m,
+        "kClusterN": tiling.cluster_n,
+        "kStoreBuffers": tiling.store_buffers,
+        "kSharedBytes": tiling.shared_bytes,
+        "kAKMajor": a_k_major,
+        "kBKMajor": b_k_major,
+        "kBatchAxes": len(problem.batch),
+        "kABatchMask": batch_mask("a"),
+        "kBBatchMask": batch_mask("b"),
+        "Wgmma": "TileWgmma",
+    }
+    preamble = (
+        f"#define ALIGNED_RESULT {int(tiling.aligned_result)}\n"
+        + wgmma_struct(problem.dtype, tiling.tile_n, a_k_major, b_k_major)
+    )
+    return kernel_source("hopper.cuh", problem, config, preamble)

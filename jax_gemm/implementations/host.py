@@ -1,0 +1,18 @@
+"""Plain loops in C++, so that a machine with no GPU can run the whole custom-call path."""
+
+from jax_gemm.device import Device
+from jax_gemm.plan import HostLoops, Plan
+from jax_gemm.problem import Problem
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    return "it runs on the CPU, and this product is on a GPU" if device.is_gpu else None
+
+
+def advantage(problem: Problem, device: Device) -> str | None:
+    return None
+
+
+def plan(problem: Problem, device: Device) -> Plan:
+    kept, summed = problem.loop_nest()
+    return Plan(HostLoops(tuple(kept), tuple(summed)), "plain loops on one thread")

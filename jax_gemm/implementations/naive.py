@@ -1,0 +1,34 @@
+"""One thread an output. Slow, but it takes any element type and any strides."""
+
+import itertools
+
+from jax_gemm.device import Device, gpu_refusal
+from jax_gemm.implementations.source import kernel_source
+from jax_gemm.plan import MAX_BLOCKS, Kernel, Launch, Plan, Pointer, Words
+from jax_gemm.problem import Problem, ceil_div, total_size
+
+_THREADS = 256
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    if total_size(problem.loop_nest()[0]) > MAX_BLOCKS * _THREADS:
+        return "its result has more elements than a grid has threads"
+    return gpu_refusal(device)
+
+
+def advantage(problem: Problem, device: Device) -> str | None:
+    return None
+
+
+def plan(problem: Problem, device: Device) -> Plan:
+    kept, summed = problem.loop_nest()
+    outputs = total_size(kept)
+    config = {"kThreads": _THREADS, "kKeptAxes": len(kept), "kSummedAxes": len(summed)}
+    launch = Launch(
+        Kernel(kernel_source("naive.cuh", problem, config), f"sm_{device.capability}"),
+        device.capability,
+        (Pointer(0), Pointer(1), Pointer(2), Words((outputs, *itertools.chain(*kept, *summed)))),
+        blocks=ceil_div(outputs, _THREADS),
+        threads=_THREADS,
+    )
+    return Plan(launch, "one thread an output")

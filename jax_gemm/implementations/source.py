@@ -1,0 +1,42 @@
+"""Writes the few lines that specialise a kernel header. Only our own constants go into them."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from jax_gemm.elements import ELEMENTS
+from jax_gemm.problem import Problem
+
+# A number is a constant, a string names a type, and a mapping is a nested struct.
+Fields: TypeAlias = Mapping[str, "int | str | Fields"]
+
+
+def _struct(name: str, fields: Fields) -> str:
+    members = []
+    for field, value in fields.items():
+        if isinstance(value, str):
+            members.append(f"using {field} = {value};")
+        elif isinstance(value, int):
+            kind = "bool" if isinstance(value, bool) else "int"
+            members.append(f"static constexpr {kind} {field} = {str(value).lower()};")
+        else:
+            members.append(_struct(field, value))
+    return "\n".join([f"struct {name} {{", *members, "};"])
+
+
+def kernel_source(header: str, problem: Problem, config: Fields, preamble: str = "") -> str:
+    """`header`, after a Config struct that holds `config` and the problem's In and Out types."""
+    types = {
+        "In": ELEMENTS[problem.dtype].kernel_type,
+        "Out": ELEMENTS[problem.out_dtype].kernel_type,
+    }
+    return "\n".join(
+        [
+            '#include "common/axes.cuh"',
+            "namespace jax_gemm {",
+            preamble,
+            _struct("Config", {**types, **config}),
+            "}",
+            f'#include "{header}"',
+            "",
+        ]
+    )

@@ -1,0 +1,141 @@
+"""How `tiny` holds one buffer's matrices in shared memory, and what reading them there costs."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+
+from jax_gemm.elements import ELEMENTS
+from jax_gemm.implementations.source import Fields
+from jax_gemm.problem import Axis, Buffer, Problem, round_up, total_size, walk
+
+CHUNK_BYTES = 16
+WARP = 32
+_BANKS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The Layout of ffi/kernels/tiny/run.cuh. `outer` is a row of a or c, or a column of b."""
+
+    element_bytes: int
+    batch_walk: tuple[tuple[int, int], ...]
+    line_walk: tuple[tuple[int, int], ...]
+    element_walk: tuple[tuple[int, int], ...]
+    lines: int
+    length: int
+    outer_major: bool  # a line has one value of `outer`
+    shared: bool
+    dense: bool
+    line_pitch: int
+    matrix_pitch: int
+
+    @classmethod
+    def of(cls, problem: Problem, buffer: Buffer) -> Self:
+        outer: Sequence[Axis] = [problem.n if buffer == "b" else problem.m]
+        inner: Sequence[Axis] = [problem.n] if buffer == "c" else problem.k
+        outer_major = buffer == "c" or _least_stride(inner, buffer) <= _least_stride(outer, buffer)
+        line, element = (outer, inner) if outer_major else (inner, outer)
+        shared = not any(axis.stride(buffer) for axis in problem.batch)
+        batch = () if shared else problem.batch
+        whole = walk([*batch, *line, *element], buffer)
+        return cls(
+            element_bytes=ELEMENTS[problem.out_dtype if buffer == "c" else problem.dtype].bytes,
+            batch_walk=tuple(walk(batch, buffer)),
+            line_walk=tuple(walk(line, buffer)),
+            element_walk=tuple(walk(element, buffer)),
+            lines=total_size(line),
+            length=total_size(element),
+            outer_major=outer_major,
+            shared=shared,
+            dense=[stride for _, stride in whole] in ([], [1]),
+            line_pitch=total_size(element),
+            matrix_pitch=total_size([*line, *element]),
+        )
+
+    @property
+    def matrix_bytes(self) -> int:
+        """Without padding."""
+        return self.lines * self.length * self.element_bytes
+
+    @property
+    def widest_vector(self) -> int:
+        """The most elements of a line that one access to shared memory can take."""
+        return math.gcd(self.length, CHUNK_BYTES // self.element_bytes)
+
+    @property
+    def batch_innermost(self) -> bool:
+        if not self.batch_walk:
+            return False
+        inside = [stride for _, stride in (*self.line_walk, *self.element_walk)]
+        return all(0 < self.batch_walk[-1][1] < stride for stride in inside)
+
+    def bytes_held(self, matrices: int) -> int:
+        held = (1 if self.shared else matrices) * self.matrix_pitch * self.element_bytes
+        room_to_start_inside_a_chunk = CHUNK_BYTES if held % CHUNK_BYTES else 0
+        return round_up(held, CHUNK_BYTES) + room_to_start_inside_a_chunk
+
+    def offsets(self, matrix: np.ndarray, outer: np.ndarray, inner: np.ndarray | int) -> np.ndarray:
+        line, position = (outer, inner) if self.outer_major else (inner, outer)
+        return matrix * (0 if self.shared else self.matrix_pitch) + line * self.line_pitch + position
+
+    def wavefronts(self, offsets: np.ndarray, vector: int) -> float:
+        """The mean passes over the banks for warps that each access `offsets`, 32 to a row."""
+        unit = max(4, vector * self.element_bytes)
+        # A wide access is served to half or a quarter of the warp at a time.
+        together = _BANKS * 4 // unit
+        units = np.sort((offsets * self.element_bytes // unit).reshape(-1, together), axis=1)
+        distinct = np.ones(units.shape, bool)
+        distinct[:, 1:] = units[:, 1:] != units[:, :-1]
+        slots = units % together + together * np.arange(len(units))[:, None]
+        per_bank = np.bincount(slots[distinct], minlength=units.size).reshape(units.shape)
+        return float(per_bank.max(axis=1).sum()) * WARP / offsets.size
+
+    def best_padding(self, cost: Callable[[Self], float]) -> tuple[Self, float]:
+        """The padding with the least `cost`, where the space that it takes counts against it."""
+        costs = [(run, cost(run)) for run in self._paddings()]
+        return min(costs, key=lambda pair: pair[1] * pair[0].matrix_pitch)
+
+    def _paddings(self) -> Iterator[Self]:
+        yield self
+        chunk = CHUNK_BYTES // self.element_bytes
+        if self.matrix_bytes % CHUNK_BYTES == 0 and not self.shared:
+            yield dataclasses.replace(self, matrix_pitch=self.matrix_pitch + chunk)
+        if self.length % chunk == 0 and self.lines > 1:
+            pitch = self.length + chunk
+            yield dataclasses.replace(self, line_pitch=pitch, matrix_pitch=self.lines * pitch)
+
+    def _global_vector(self) -> int:
+        if not self.element_walk or self.element_walk[-1][1] != 1:
+            return 1
+        *slower, (contiguous, _) = (*self.batch_walk, *self.line_walk, *self.element_walk)
+        return math.gcd(self.widest_vector, contiguous, *(stride for _, stride in slower))
+
+    def config(self, offset: int) -> Fields:
+        fields: dict[str, int | str] = {
+            "kOffset": offset,
+            "kLines": self.lines,
+            "kLength": self.length,
+            "kLinePitch": self.line_pitch,
+            "kMatrixPitch": self.matrix_pitch,
+            "kKMajor": self.outer_major,
+            "kShared": self.shared,
+            "kDense": self.dense,
+            "kVector": self._global_vector(),
+        }
+        if not self.dense:
+            fields["kBatchInnermost"] = self.batch_innermost
+            fields["Batch"] = _axes_type(self.batch_walk)
+            fields["Line"] = _axes_type(self.line_walk)
+            fields["Element"] = _axes_type(self.element_walk)
+        return fields
+
+
+def _least_stride(axes: Sequence[Axis], buffer: Buffer) -> float:
+    return min((axis.stride(buffer) for axis in axes if axis.size > 1), default=math.inf)
+
+
+def _axes_type(pairs: Sequence[tuple[int, int]]) -> str:
+    return f"Axes<{', '.join(f'{size}, {stride}' for size, stride in reversed(pairs))}>"

@@ -1,0 +1,1 @@
+"""The public operations, and the primitive that they share."""

@@ -1,0 +1,41 @@
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gemm.ops.twin import twin
+
+_matmul = twin("matmul", jnp.matmul)
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`jax.numpy.matmul`, on the fastest known implementation.
+
+    Shapes, types, errors and the other arguments are those of `jax.numpy.matmul`.
+
+    Args:
+        implementation: None takes the fastest known, XLA included. "native" takes the best of
+            ours. A name ("xla", "host", "naive", "tiny" or "hopper") runs exactly that, or raises
+            a ValueError that says why it cannot.
+
+    Examples:
+        >>> matmul(jnp.ones((5, 2, 3)), jnp.ones(3), implementation="native")[0].tolist()
+        [3.0, 3.0]
+    """
+    return _matmul(
+        a,
+        b,
+        implementation=implementation,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )

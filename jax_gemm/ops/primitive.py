@@ -1,0 +1,139 @@
+"""The product primitive: `lax.dot_general_p`, then a transposition of its result.
+
+It has JAX's parameters and two more: `result_axes`, the transposition, which a kernel does for free
+as it stores, and `request`, the implementation. Its rules trace JAX's own and swap the primitive,
+so shapes, types, shardings and errors are JAX's.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, mlir
+
+from jax_gemm import _compat
+from jax_gemm.lowering import lower_product, xla_product
+from jax_gemm.planner import Request
+
+product_p = core.Primitive("jax_gemm_dot_general")
+
+
+def reroute(function: Callable[..., jax.Array], *arguments: Any, request: Request) -> jax.Array:
+    """`function(*arguments)`, with our primitive in place of each `dot_general`."""
+    return _compat.run_edited(function, arguments, functools.partial(_swap_products, request))
+
+
+def _swap_products(request: Request, jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
+    inputs = [*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]
+    uses = collections.Counter(var for var in inputs if isinstance(var, core.Var))
+    eqns: list[core.JaxprEqn] = []
+    for eqn in jaxpr.eqns:
+        last = eqns[-1] if eqns else None
+        if eqn.primitive is lax.dot_general_p:
+            axes = tuple(range(eqn.outvars[0].aval.ndim))
+            params = {**eqn.params, "result_axes": axes, "request": request}
+            eqns.append(eqn.replace(primitive=product_p, params=params))
+        elif (
+            eqn.primitive is lax.transpose_p
+            and last is not None
+            and last.primitive is product_p
+            and eqn.invars[0] is last.outvars[0]
+            and uses[last.outvars[0]] == 1
+        ):
+            axes = tuple(last.params["result_axes"][axis] for axis in eqn.params["permutation"])
+            eqns[-1] = last.replace(outvars=eqn.outvars, params={**last.params, "result_axes": axes})
+        else:
+            eqns.append(eqn)
+    return eqns
+
+
+def _abstract_eval(
+    lhs: Any, rhs: Any, *, result_axes: tuple[int, ...], request: Request, **dot: Any
+) -> Any:
+    aval = _compat.abstract_eval(lax.dot_general_p, lhs, rhs, **dot)
+    if result_axes == tuple(range(aval.ndim)):
+        return aval
+    return _compat.abstract_eval(lax.transpose_p, aval, permutation=result_axes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(**params: Any) -> Callable[..., jax.Array]:
+    def product(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        return product_p.bind(lhs, rhs, **params)
+
+    return jax.jit(product)
+
+
+def _run_eagerly(lhs: Any, rhs: Any, **params: Any) -> jax.Array:
+    with _compat.really_jitted():
+        return _jitted(**params)(lhs, rhs)
+
+
+def _batch(
+    axis_data: Any,
+    operands: Sequence[Any],
+    axes: Sequence[int | None],
+    *,
+    result_axes: tuple[int, ...],
+    request: Request,
+    **dot: Any,
+) -> tuple[jax.Array, int | None]:
+    mapped = [axis for axis in axes if axis is not None]
+    if not mapped:
+        return product_p.bind(*operands, result_axes=result_axes, request=request, **dot), None
+    place = 0
+
+    def batched(lhs: Any, rhs: Any) -> jax.Array:
+        nonlocal place
+        result, natural = _compat.batch_dot_general(axis_data, (lhs, rhs), axes, **dot)
+        assert natural is not None
+        # vmap copies the result unless its axis is where `out_axes` wants it, which a rule is not
+        # told. An axis that comes in first nearly always goes out first.
+        place = 0 if 0 in mapped else natural
+        order = [axis + (axis >= natural) for axis in result_axes]
+        order.insert(place, natural)
+        return lax.transpose(result, order)
+
+    return reroute(batched, *operands, request=request), place
+
+
+def _derivative(lhs: Any, rhs: Any, *, request: Request, **params: Any) -> jax.Array:
+    return product_p.bind(lhs, rhs, request=request._replace(derived=True), **params)
+
+
+def _transpose(
+    cotangent: Any, lhs: Any, rhs: Any, *, request: Request, **params: Any
+) -> list[Any]:
+    linear_in_lhs = ad.is_undefined_primal(lhs)
+    unknown, known = (lhs, rhs) if linear_in_lhs else (rhs, lhs)
+
+    def pull_back(cotangent: jax.Array, known: jax.Array) -> jax.Array:
+        def linear(x: jax.Array) -> jax.Array:
+            return xla_product(*((x, known) if linear_in_lhs else (known, x)), **params)
+
+        return jax.linear_transpose(linear, unknown.aval)(cotangent)[0]
+
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    result = reroute(pull_back, cotangent, known, request=request._replace(derived=True))
+    return [result, None] if linear_in_lhs else [None, result]
+
+
+product_p.def_abstract_eval(_abstract_eval)
+product_p.def_impl(_run_eagerly)
+_compat.register_batching_rule(product_p, _batch)
+ad.defjvp(
+    product_p,
+    lambda tangent, _, rhs, **params: _derivative(tangent, rhs, **params),
+    lambda tangent, lhs, _, **params: _derivative(lhs, tangent, **params),
+)
+ad.primitive_transposes[product_p] = _transpose
+for _platform in ("cpu", "cuda", None):
+    # A cached rule would not see the operations that made its operands.
+    mlir.register_lowering(
+        product_p, functools.partial(lower_product, _platform), platform=_platform, cacheable=False
+    )

@@ -1,0 +1,72 @@
+"""What an implementation makes of a Problem: one custom call, and any copies around it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+MAX_BLOCKS = 2**31 - 1
+
+
+class Pointer(NamedTuple):
+    buffer: int  # its position in the call
+
+
+class Words(NamedTuple):
+    """A struct of 64-bit integers, passed by value."""
+
+    values: tuple[int, ...]
+
+
+class TensorMap(NamedTuple):
+    """A TMA view of a buffer, contiguous axis first."""
+
+    buffer: int
+    element_bytes: int
+    swizzle_bytes: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    box: tuple[int, ...]
+
+
+class Kernel(NamedTuple):
+    source: str
+    architecture: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    capability: int
+    arguments: tuple[Pointer | Words | TensorMap, ...]
+    blocks: int
+    threads: int
+    cluster: int = 1
+    shared_bytes: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class HostLoops:
+    """The axes that the CPU handler runs over, as (size, a, b, c) tuples."""
+
+    kept: tuple[tuple[int, ...], ...]
+    summed: tuple[tuple[int, ...], ...]
+
+
+class Repack(NamedTuple):
+    """How the buffer that a kernel sees differs from JAX's. XLA does the copy, and can fuse it.
+
+    JAX's buffer, viewed as `shape` and transposed by `permutation`, is cut into lines of
+    `line_length` elements that lie `line_pitch` apart.
+    """
+
+    shape: tuple[int, ...]
+    permutation: tuple[int, ...]
+    line_length: int
+    line_pitch: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    call: Launch | HostLoops
+    summary: str
+    repacks: Mapping[int, Repack] = dataclasses.field(default_factory=dict)  # by position

@@ -1,0 +1,81 @@
+"""Chooses an implementation. A pure function of the problem and the device: nothing is timed."""
+
+from typing import NamedTuple, Protocol
+
+from jax_gemm.device import Device
+from jax_gemm.implementations import hopper, host, naive, tiny
+from jax_gemm.plan import Plan
+from jax_gemm.problem import Problem
+
+
+class Implementation(Protocol):
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        """Why it cannot run this problem, or None if it can."""
+
+    def advantage(self, problem: Problem, device: Device) -> str | None:
+        """Why it clearly beats XLA on a problem that it accepts, or None if it does not."""
+
+    def plan(self, problem: Problem, device: Device) -> Plan:
+        """How it runs a problem that it accepts."""
+
+
+# Fastest first, wherever several accept a problem.
+IMPLEMENTATIONS: dict[str, Implementation] = {
+    "tiny": tiny,
+    "hopper": hopper,
+    "naive": naive,
+    "host": host,
+}
+
+
+class Request(NamedTuple):
+    """The caller's `implementation`, and whether this product is a derivative of the caller's."""
+
+    name: str | None
+    derived: bool = False
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
+    plan: Plan | None = None  # None for XLA
+
+
+def check_name(operation: str, name: object) -> None:
+    names = ("native", "xla", *IMPLEMENTATIONS)
+    if name is not None and not (isinstance(name, str) and name in names):
+        raise ValueError(
+            f"{operation}: unknown implementation {name!r}. "
+            f"Use None or one of {', '.join(map(repr, names))}."
+        )
+
+
+def refuse(request: Request, product: object, cause: str, able: list[str]) -> ValueError:
+    return ValueError(
+        f"jax_gemm: implementation {request.name!r} cannot run the product {product}: {cause}. "
+        f"These can: {', '.join(map(repr, [*able, 'xla']))}."
+    )
+
+
+def choose(problem: Problem, device: Device, request: Request) -> Choice:
+    refusals = {name: each.refusal(problem, device) for name, each in IMPLEMENTATIONS.items()}
+    able = [name for name, refusal in refusals.items() if refusal is None]
+
+    def take(name: str, reason: str) -> Choice:
+        return Choice(name, reason, IMPLEMENTATIONS[name].plan(problem, device))
+
+    if request.name is None:
+        for name in able:
+            if advantage := IMPLEMENTATIONS[name].advantage(problem, device):
+                return take(name, advantage)
+        return Choice("xla", f"no kernel of ours is known to be clearly faster on {device.name}")
+    if request.name in able:
+        return take(request.name, "asked for by name")
+    if request.name == "native":
+        if able:
+            return take(able[0], "the best native implementation that accepts it")
+        raise refuse(request, problem, str(refusals["naive"]), able)
+    refusal = str(refusals[request.name])
+    if request.derived and able:
+        return take(able[0], f"a derivative that {request.name!r} refuses, as {refusal}")
+    raise refuse(request, problem, refusal, able)

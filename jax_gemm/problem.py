@@ -1,0 +1,133 @@
+"""A product as the implementations see it: axes with strides into three flat buffers."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple, Self
+
+Buffer = Literal["a", "b", "c"]
+
+
+class Axis(NamedTuple):
+    """One loop of `c += a * b`. Strides are in elements, and 0 where a buffer lacks the axis."""
+
+    size: int
+    a: int
+    b: int
+    c: int
+
+    def stride(self, buffer: Buffer) -> int:
+        return int(getattr(self, buffer))
+
+    def swapped(self) -> "Axis":
+        return Axis(self.size, self.b, self.a, self.c)
+
+
+UNIT_AXIS = Axis(1, 0, 0, 0)
+
+
+def total_size(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
+    """Drops axes of size 1, and joins neighbours (outermost first) that nest in every buffer."""
+    merged: list[Axis] = []
+    for axis in axes:
+        if axis.size == 1:
+            continue
+        if merged and merged[-1][1:] == tuple(axis.size * stride for stride in axis[1:]):
+            axis = axis._replace(size=merged.pop().size * axis.size)
+        merged.append(axis)
+    return merged
+
+
+def walk(axes: Iterable[Axis], buffer: Buffer) -> list[tuple[int, int]]:
+    """The fewest (size, stride) pairs, outermost first, that step through `axes` in one buffer."""
+    alone = (Axis(axis.size, axis.stride(buffer), 0, 0) for axis in axes)
+    return [(axis.size, axis.a) for axis in merge_axes(alone)]
+
+
+def _contiguous_or_long(axis: Axis) -> tuple[int, ...]:
+    return (1 in axis[1:], axis.size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A non-empty product. The buffers are dense, and each axis is as long as merging can make it.
+
+    Rows or columns that do not merge into one axis become batch axes, along which the other
+    operand is shared.
+    """
+
+    batch: tuple[Axis, ...]  # outermost in c first
+    m: Axis
+    n: Axis
+    k: tuple[Axis, ...]  # at least one
+    dtype: str  # of both operands
+    out_dtype: str  # the same, or float32 from a 16-bit float
+    swapped: bool = False  # a is the call's second operand
+
+    @classmethod
+    def from_axes(cls, axes: Sequence[Axis], dtype: str, out_dtype: str) -> Self:
+        return cls((), UNIT_AXIS, UNIT_AXIS, (), dtype, out_dtype).regrouped(axes)
+
+    def regrouped(
+        self,
+        axes: Sequence[Axis],
+        preference: Callable[[Axis], tuple[int, ...]] = _contiguous_or_long,
+    ) -> Self:
+        """The product over `axes`, with m and n the candidates that `preference` ranks highest."""
+        kept = merge_axes(sorted((x for x in axes if x.c), key=lambda x: -x.c))
+        summed = merge_axes(sorted((x for x in axes if not x.c), key=lambda x: -x.a))
+        m = max((x for x in kept if x.a and not x.b), key=preference, default=UNIT_AXIS)
+        n = max((x for x in kept if x.b and not x.a), key=preference, default=UNIT_AXIS)
+        batch = tuple(x for x in kept if x not in (m, n))
+        return dataclasses.replace(self, batch=batch, m=m, n=n, k=tuple(summed or [UNIT_AXIS]))
+
+    def with_row_major_result(self) -> Self:
+        """This product or its transpose, whichever has n inside m in the result."""
+        if self.m.size == 1 or 0 < self.n.c < self.m.c:
+            return self
+        return dataclasses.replace(
+            self,
+            batch=tuple(axis.swapped() for axis in self.batch),
+            m=self.n.swapped(),
+            n=self.m.swapped(),
+            k=tuple(axis.swapped() for axis in self.k),
+            swapped=not self.swapped,
+        )
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.batch, self.m, self.n, *self.k)
+
+    @property
+    def batch_size(self) -> int:
+        return total_size(self.batch)
+
+    @property
+    def k_size(self) -> int:
+        return total_size(self.k)
+
+    def position(self, buffer: Buffer) -> int:
+        """The buffer's place in the custom call: the operands, then the result."""
+        return ("bac" if self.swapped else "abc").index(buffer)
+
+    def loop_nest(self) -> tuple[list[Axis], list[Axis]]:
+        """The result's axes in memory order, and the summed axes. Neither list is empty."""
+        kept = [axis for axis in (*self.batch, self.m, self.n) if axis.size > 1]
+        return sorted(kept, key=lambda axis: -axis.c) or [UNIT_AXIS], list(self.k)
+
+    def __str__(self) -> str:
+        types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype}->{self.out_dtype}"
+        count = f"{self.batch_size} of " if self.batch else ""
+        return f"{types}, {count}{self.m.size}x{self.n.size}x{self.k_size}"

@@ -1,0 +1,1 @@
+"""From a plan to a running custom call."""

@@ -1,0 +1,50 @@
+"""Keeps cubins on disk. A cache that cannot be used costs time, never a result."""
+
+import functools
+import hashlib
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+_MAX_BYTES = 1 << 30
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("JAX_GEMM_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jax_gemm"
+
+
+@functools.cache
+def _store(path: Path) -> Any:
+    from cuda.core.utils import FileStreamProgramCache
+
+    return FileStreamProgramCache(path, max_size_bytes=_MAX_BYTES)
+
+
+def load(key: bytes) -> bytes | None:
+    try:
+        entry = _store(directory()).get(key) or b""
+    except OSError:
+        return None
+    cubin, checksum = entry[:-_CHECKSUM_BYTES], entry[-_CHECKSUM_BYTES:]
+    return cubin if hashlib.sha256(cubin).digest() == checksum else None
+
+
+def save(key: bytes, cubin: bytes) -> None:
+    try:
+        _store(directory())[key] = cubin + hashlib.sha256(cubin).digest()
+    except OSError as error:
+        _warn_once(directory(), error.strerror)
+
+
+@functools.cache
+def _warn_once(path: Path, cause: str | None) -> None:
+    warnings.warn(
+        f"jax_gemm cannot write its kernel cache at {path} ({cause}), so each process compiles "
+        "anew. Set JAX_GEMM_CACHE_DIR to a writable folder.",
+        RuntimeWarning,
+        stacklevel=1,
+    )

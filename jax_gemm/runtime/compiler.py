@@ -1,0 +1,95 @@
+"""Compiles kernels with NVRTC, which needs no GPU. It is imported only when a kernel is wanted."""
+
+import functools
+import hashlib
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+from jax_gemm.plan import Kernel
+from jax_gemm.runtime import cache
+
+INSTALL_ADVICE = "install jax_gemm with its cuda13 extra: `pip install '.[cuda13]'` in its checkout"
+
+_OPTIONS = {
+    "std": "c++20",
+    "device_as_default_execution_space": True,
+    "ptxas_options": "-v",
+    "no_cache": True,  # NVRTC's own would start the driver, and hide the resource report
+}
+
+
+class Nvrtc(NamedTuple):
+    version: tuple[int, int]
+    capabilities: tuple[int, ...]
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # has the registers and spills
+
+
+def kernel_directory() -> Path:
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "kernels"
+    return installed if installed.is_dir() else package.parent / "ffi" / "kernels"
+
+
+@functools.cache
+def find_nvrtc() -> Nvrtc | str:
+    """NVRTC's description, or why it cannot be used."""
+    try:
+        import cuda.core  # noqa: F401
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+        _, capabilities = nvrtc.nvrtcGetSupportedArchs()
+    except (ImportError, RuntimeError, OSError) as error:
+        return f"NVRTC is not available ({str(error).strip().splitlines()[0]}); {INSTALL_ADVICE}"
+    if major < 13:
+        return f"NVRTC {major}.{minor} is older than 13; {INSTALL_ADVICE}"
+    return Nvrtc((major, minor), tuple(capabilities))
+
+
+def obstacle(capability: int) -> str | None:
+    """Why no kernel can be compiled for this architecture, if none can."""
+    nvrtc = find_nvrtc()
+    if isinstance(nvrtc, str):
+        return nvrtc
+    if capability not in nvrtc.capabilities:
+        return f"this NVRTC does not know sm_{capability}; upgrade nvidia-cuda-nvrtc"
+    return None
+
+
+def compile_kernel(kernel: Kernel) -> Compiled:
+    from cuda.core import Program, ProgramOptions
+
+    options = ProgramOptions(
+        name="jax_gemm.cu",
+        arch=kernel.architecture,
+        include_path=str(kernel_directory()),
+        **_OPTIONS,
+    )
+    log = io.StringIO()
+    code = Program(kernel.source, "c++", options).compile("cubin", logs=log)
+    return Compiled(bytes(code.code), log.getvalue().rstrip("\0"))
+
+
+@functools.cache
+def _headers_digest() -> str:
+    digest = hashlib.sha256()
+    for header in sorted(kernel_directory().rglob("*.cuh")):
+        digest.update(header.read_bytes())
+    return digest.hexdigest()
+
+
+@functools.lru_cache(maxsize=256)
+def cubin(kernel: Kernel) -> bytes:
+    """The kernel's machine code, from memory, the disk cache or NVRTC."""
+    inputs = (kernel, _OPTIONS, _headers_digest(), find_nvrtc())
+    key = hashlib.sha256(repr(inputs).encode()).digest()
+    code = cache.load(key)
+    if code is None:
+        code = compile_kernel(kernel).cubin
+        cache.save(key, code)
+    return code
