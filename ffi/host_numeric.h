@@ -5,6 +5,7 @@
 #include <cmath>
 #include <complex>
 #include <cstdint>
+#include <vector>
 
 namespace jax_gemm {
 
@@ -28,6 +29,15 @@ struct Float16Bits {
   static constexpr int kMinExponent = 2 - (kSign >> (kFractionBits + 1));
 
   static float Widen(uint16_t bits) {
+    static const std::vector<float> values = [] {
+      std::vector<float> all(1 << 16);
+      for (size_t each = 0; each < all.size(); ++each) all[each] = Decode(each);
+      return all;
+    }();
+    return values[bits];
+  }
+
+  static float Decode(uint16_t bits) {
     const int magnitude = bits & ~kSign;
     float value = magnitude == kInfinity ? INFINITY : NAN;
     if (magnitude < kInfinity) {

@@ -59,6 +59,13 @@ def lower_function(
         return mlir.lower_fun(function, multiple_results=False)(ctx.replace(avals_in=avals), *values)
 
 
+def platforms(ctx: Any) -> Sequence[str]:
+    """JAX's own dispatch by platform fails on an uncached rule when there are several."""
+    if ctx.jaxpr_eqn_ctx is not None and ctx.jaxpr_eqn_ctx.compute_type == "device_host":
+        return ("cpu",)
+    return ctx.platforms or ctx.module_context.platforms
+
+
 def may_be_sharded(ctx: Any) -> bool:
     """Whether XLA may yet split this operation's operands or result over devices."""
     axes = ctx.module_context.axis_context
@@ -89,3 +96,19 @@ def static_shape(value: Any) -> tuple[int, ...] | None:
 
 def integer_list(operation: Any, attribute: str) -> list[int]:
     return list(mlir.ir.DenseI64ArrayAttr(operation.attributes[attribute]))
+
+
+def kernel_seconds(run: Callable[[], object]) -> float:
+    """The time that CUPTI records in GPU kernels during `run`, which must wait for them.
+
+    Mosaic's public profiler takes only a jitted function, and keeps every result alive.
+    """
+    from jax.experimental.mosaic.gpu import profiler
+
+    cupti = profiler.mosaic_gpu_lib._mosaic_gpu_ext  # type: ignore[attr-defined]
+    cupti._cupti_init()
+    try:
+        run()
+    finally:
+        kernels = cupti._cupti_get_timings(False)  # detaching CUPTI each time is slow
+    return float(sum(milliseconds for _, milliseconds in kernels)) / 1000

@@ -58,9 +58,7 @@ def xla_product(lhs: Any, rhs: Any, *, result_axes: tuple[int, ...], **dot: Any)
     return lax.transpose(lax.dot_general_p.bind(lhs, rhs, **dot), result_axes)
 
 
-def lower_product(
-    platform: str | None, ctx: Any, *operands: Any, request: Request, **params: Any
-) -> Any:
+def lower_product(ctx: Any, *operands: Any, request: Request, **params: Any) -> Any:
     (out,) = ctx.avals_out
     product = "{} by {} -> {}".format(*map(_describe, (*ctx.avals_in, out)))
     native = None
@@ -68,7 +66,7 @@ def lower_product(
         choice = Choice("xla", "asked for by name")
     elif any(size == 0 for aval in ctx.avals_in for size in aval.shape):
         choice = Choice("xla", "the product is empty")
-    elif isinstance(found := _as_native(platform, ctx, operands, request, params), _Native):
+    elif isinstance(found := _as_native(ctx, operands, request, params), _Native):
         native, choice = found, planner.choose(found.problem, found.device, request)
     elif request.name is None:
         choice = Choice("xla", found)
@@ -89,12 +87,15 @@ def _describe(aval: Any) -> str:
 
 
 def _as_native(
-    platform: str | None, ctx: Any, operands: Sequence[Any], request: Request, params: Any
+    ctx: Any, operands: Sequence[Any], request: Request, params: Any
 ) -> _Native | str:
     """The product for the planner, or why nothing but XLA can run it."""
     lhs, rhs = ctx.avals_in
     (out,) = ctx.avals_out
-    if platform is None:
+    platform, *other_platforms = _compat.platforms(ctx)
+    if other_platforms:
+        return "it is lowered for several platforms at once"
+    if platform not in ("cpu", "cuda"):
         return "jax_gemm has native code only for CUDA and the CPU"
     if unknown := sorted(set(params) - _compat.DOT_PARAMETERS - {"result_axes"}):
         return f"only XLA implements {unknown[0]}"

@@ -11,12 +11,14 @@ from jax_gemm.implementations.wgmma import wgmma_struct
 from jax_gemm.plan import Kernel, Launch, Plan, Pointer, Repack, TensorMap, Words
 from jax_gemm.problem import Buffer, Problem, ceil_div
 
+CAPABILITY = 90  # exactly: later architectures dropped wgmma
+
 # Coordinates and tile numbers are 32-bit, and a cluster's tile may overhang the edge.
 _MAX_EXTENT = 2**31 - 1024
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
-    if device.capability != 90:
+    if device.capability != CAPABILITY:
         return f"it needs a Hopper GPU (sm_90), not {device.name}"
     if problem.dtype not in HALF_FLOATS:
         return f"it takes float16 and bfloat16 operands, not {problem.dtype}"

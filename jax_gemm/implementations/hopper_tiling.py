@@ -13,8 +13,12 @@ WARP_ROWS = 16
 _BOX_BYTES = BOX_SIDE * BOX_SIDE * 2
 _BARRIER_BYTES = 16  # a stage
 _MAX_STAGES = 8
-_TILES = ((128, 256), (256, 128), (128, 192), (128, 128), (256, 64), (128, 64))
-_SHORT_TILES = ((64, 256), (64, 128), (64, 64))
+
+TILES = (
+    *((128, 256), (256, 128), (128, 192), (128, 128), (256, 64), (128, 64)),
+    *((64, 256), (64, 128), (64, 64)),
+)
+CLUSTERS = ((2, 1), (1, 2), (1, 1))
 
 # What one multiprocessor gets through in a cycle while all are busy.
 _PRODUCTS_PER_CYCLE = 4096
@@ -99,8 +103,8 @@ class Tiling:
 
 
 def tilings(problem: Problem, device: Device, aligned_result: bool) -> Iterator[Tiling]:
-    for tile in (*_TILES, *_SHORT_TILES):
-        for cluster in ((2, 1), (1, 2), (1, 1)):
+    for tile in TILES:
+        for cluster in CLUSTERS:
             yield Tiling(problem, device, aligned_result, *tile, *cluster)
 
 

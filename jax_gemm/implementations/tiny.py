@@ -42,7 +42,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
-    return None
+    return "provisional" if problem.batch_size > 1000 else None
 
 
 def plan(problem: Problem, device: Device) -> Plan:

@@ -50,7 +50,7 @@ def einsum(
         operands = arguments[:paired:2]
         subscripts = frozen([*arguments[1:paired:2], *arguments[paired:]])
     return _einsum(
-        *(x.__jax_array__() if hasattr(x, "__jax_array__") else x for x in operands),
+        *(x.__jax_array__() if getattr(x, "__jax_array__", None) else x for x in operands),
         implementation=implementation,
         subscripts=subscripts,
         optimize=frozen(optimize),

@@ -132,8 +132,5 @@ ad.defjvp(
     lambda tangent, lhs, _, **params: _derivative(lhs, tangent, **params),
 )
 ad.primitive_transposes[product_p] = _transpose
-for _platform in ("cpu", "cuda", None):
-    # A cached rule would not see the operations that made its operands.
-    mlir.register_lowering(
-        product_p, functools.partial(lower_product, _platform), platform=_platform, cacheable=False
-    )
+# A cached rule would not see the operations that made its operands.
+mlir.register_lowering(product_p, lower_product, cacheable=False)

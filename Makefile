@@ -1,0 +1,58 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# Further requirements for pip, such as jax==0.10.2.
+REQUIRE ?=
+PYTEST_ARGS ?=
+
+BIN := $(VENV)/bin
+GPU_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda13)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard ffi/*.cc ffi/*.h)
+NATIVE_SOURCES := $(shell find ffi -type f)
+
+.PHONY: demo test test-gpu test-packaging memcheck bench lint format
+
+demo: $(VENV)/.installed$(GPU_EXTRA)
+	$(BIN)/python examples/su3_plaquettes.py
+
+test: $(VENV)/.installed$(GPU_EXTRA)
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m "not packaging" $(PYTEST_ARGS)
+
+test-gpu: $(VENV)/.installed$(GPU_EXTRA)
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m gpu --require-gpu $(PYTEST_ARGS)
+
+test-packaging: $(VENV)/.installed$(GPU_EXTRA)
+	$(BIN)/python -m pytest -m packaging $(PYTEST_ARGS)
+
+# With an allocation for each buffer, an overrun is not hidden inside XLA's pool.
+memcheck: $(VENV)/.installed$(GPU_EXTRA)
+	XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --error-exitcode 1 \
+		--report-api-errors no --target-processes all --kernel-name kns=jax_gemm \
+		$(BIN)/python -m pytest -n auto --maxprocesses 12 -m "gpu and not heavy" --require-gpu
+
+bench: $(VENV)/.installed$(GPU_EXTRA)
+	$(BIN)/python -m jax_gemm bench
+
+lint: $(VENV)/.linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/.linters
+	$(BIN)/ruff check --fix --select I .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "jax_gemm needs Python 3.11 or newer: try make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed$(GPU_EXTRA): $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --editable '.[test$(GPU_EXTRA)]' $(REQUIRE)
+	touch $@
+
+$(VENV)/.linters: $(VENV)/.installed$(GPU_EXTRA)
+	$(BIN)/pip install --editable '.[lint]'
+	touch $@

@@ -1,0 +1,94 @@
+"""Runs benchmark families, and prints a table or JSON."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from jax_gemm.bench import timing
+from jax_gemm.bench.measure import Result, measure, prepare
+from jax_gemm.bench.workloads import FAMILIES, Workload
+from jax_gemm.implementations import hopper
+from jax_gemm.runtime import discovery
+
+
+def _runnable(families: Sequence[str], progress: Console) -> list[tuple[str, Workload]]:
+    rows = [(family, workload) for family in families for workload in FAMILIES[family]]
+    if not timing.on_gpu():
+        progress.print("No GPU: shrunken rows run on `host`. The times say nothing of the kernels.")
+        return list(dict.fromkeys((family, workload.shrunk()) for family, workload in rows))
+    if discovery.find_gpu().capability != hopper.CAPABILITY:
+        progress.print("Not a Hopper GPU: the rows for `hopper` are left out.")
+        return [row for row in rows if row[1].implementation != "hopper"]
+    return rows
+
+
+def _figure(value: float | None, pattern: str) -> str:
+    return "-" if value is None else pattern.format(value)
+
+
+def _cells(result: Result) -> list[str]:
+    return [
+        result.workload,
+        result.implementation if result.correct else "WRONG",
+        _figure(result.ours_us, "{:.1f}"),
+        _figure(result.xla_us, "{:.1f}"),
+        _figure(result.speedup, "{:.2f}x"),
+        f"{result.share_of_limit:.0%} of {result.limit}",
+        f"{result.ours_wall_us:.0f} / {_figure(result.xla_wall_us, '{:.0f}')}",
+        result.default,
+    ]
+
+
+def _print_table(machine: dict[str, Any], results: Sequence[Result]) -> None:
+    table = Table("M x N x K", "ran", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("ours us", "XLA us", "ratio", "limit", "wall us", "default"):
+        table.add_column(heading, justify="right")
+    for result in results:
+        table.add_row(*_cells(result))
+    console = Console(highlight=False, markup=False)
+    console.width = max(console.width, 120)  # a narrower table would cut figures short
+    console.print("{device}, JAX {jax}, copy at {copy_tb_per_s:.2f} TB/s".format(**machine), table)
+
+
+def run(families: Sequence[str], rounds: int, as_json: bool) -> int:
+    """Returns the exit status: 1 if any result was wrong."""
+    progress = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    rows = _runnable(families, progress)
+    # XLA tunes by timing, so it must have the GPU to itself. The other rows compile side by side.
+    tuned = any(workload.beside_xla for _, workload in rows)
+    prepared = []
+    with ThreadPoolExecutor(1 if tuned else os.cpu_count()) as pool:
+        for each in pool.map(prepare, [workload for _, workload in rows]):
+            prepared.append(each)
+            progress.print(f"compiled {len(prepared)}/{len(rows)}: {each.workload.name}")
+
+    results = []
+    for each in prepared:
+        results.append(measure(each, rounds))
+        progress.print(f"timed {len(results)}/{len(rows)}: {'  '.join(_cells(results[-1])[:6])}")
+
+    machine = {
+        "device": jax.devices()[0].device_kind,
+        "jax": jax.__version__,
+        "copy_tb_per_s": timing.copy_bandwidth() / 1e12,
+    }
+    if as_json:
+        listed = [
+            {"family": family, **dataclasses.asdict(result)}
+            for (family, _), result in zip(rows, results, strict=True)
+        ]
+        print(json.dumps({**machine, "rows": listed}, indent=1))
+    else:
+        _print_table(machine, results)
+    wrong = [result.workload for result in results if not result.correct]
+    if wrong:
+        progress.print(f"Wrong results: {', '.join(wrong)}")
+    return 1 if wrong else 0

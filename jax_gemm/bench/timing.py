@@ -1,0 +1,76 @@
+"""Times compiled functions, and measures the hardware limits to hold them against."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_gemm import _compat
+
+_CALLS_A_ROUND = 10
+
+Call = Callable[[], jax.Array]
+
+
+class Timing(NamedTuple):
+    """Seconds for one call."""
+
+    kernel: float  # on the GPU, every pass counted. On a CPU, the wall time
+    wall: float  # as Python sees it, with calls queued back to back
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def _round(call: Call) -> float:
+    start = time.perf_counter()
+    for _ in range(_CALLS_A_ROUND - 1):
+        call()
+    call().block_until_ready()
+    return (time.perf_counter() - start) / _CALLS_A_ROUND
+
+
+def _kernel_round(call: Call) -> float:
+    return _compat.kernel_seconds(lambda: _round(call)) / _CALLS_A_ROUND
+
+
+def time_alternately(calls: Sequence[Call], rounds: int) -> list[Timing]:
+    """Medians over rounds that take turns, since clocks drift under load."""
+
+    def medians(measure: Callable[[Call], float]) -> list[float]:
+        samples: list[list[float]] = [[] for _ in calls]
+        for number in range(rounds):
+            # Neither side always inherits the heat of the other.
+            for index in range(len(calls))[:: -1 if number % 2 else 1]:
+                samples[index].append(measure(calls[index]))
+        return [statistics.median(times) for times in samples]
+
+    for call in calls:
+        call().block_until_ready()
+    wall = medians(_round)
+    kernel = medians(_kernel_round) if on_gpu() else wall
+    return [Timing(*pair) for pair in zip(kernel, wall, strict=True)]
+
+
+def _seconds(function: Callable[..., jax.Array], *arguments: Any) -> float:
+    return time_alternately([functools.partial(jax.jit(function), *arguments)], rounds=5)[0].kernel
+
+
+@functools.cache
+def copy_bandwidth() -> float:
+    """Bytes read plus bytes written each second, by a kernel that only negates 1 GiB."""
+    data = jax.random.normal(jax.random.key(0), (2**28 if on_gpu() else 2**20,), jnp.float32)
+    return 2 * data.nbytes / _seconds(jnp.negative, data)
+
+
+@functools.cache
+def tensor_core_rate() -> float:
+    """Operations each second in XLA's bfloat16 8192^3 product, which runs at the power limit."""
+    side = 8192 if on_gpu() else 128
+    a, b = jax.random.normal(jax.random.key(0), (2, side, side), jnp.bfloat16)
+    return 2 * side**3 / _seconds(jnp.matmul, a, b)

@@ -1,0 +1,111 @@
+"""The benchmark's rows, by family."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from jax_gemm.elements import ELEMENTS
+
+_SHORT_NAMES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float64": "f64",
+    "complex64": "c64",
+    "complex128": "c128",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    implementation: str
+    dtype: str
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    precision: str | None = None
+    a_transposed: bool = False  # stored K x M
+    b_transposed: bool = False  # stored N x K
+    beside_xla: bool = True  # XLA spends seconds tuning each product, too long for a sweep
+
+    @property
+    def name(self) -> str:
+        power = self.batch.bit_length() - 1
+        count = f"2^{power}" if self.batch == 2**power and power > 10 else str(self.batch)
+        parts = [
+            _SHORT_NAMES[self.dtype],
+            self.precision,
+            f"{count} of" if self.batch > 1 else None,
+            f"{self.m}x{self.n}x{self.k}",
+            "A^T" if self.a_transposed else None,
+            "B^T" if self.b_transposed else None,
+        ]
+        return " ".join(filter(None, parts))
+
+    @property
+    def operand_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        batch = (self.batch,) if self.batch > 1 else ()
+        a = (self.k, self.m) if self.a_transposed else (self.m, self.k)
+        b = (self.n, self.k) if self.b_transposed else (self.k, self.n)
+        return (*batch, *a), (*batch, *b)
+
+    @property
+    def bytes(self) -> int:
+        """Each operand read once, and the result written once."""
+        elements = self.m * self.k + self.k * self.n + self.m * self.n
+        return self.batch * elements * ELEMENTS[self.dtype].bytes
+
+    @property
+    def operations(self) -> int:
+        per_term = 8 if jnp.issubdtype(jnp.dtype(self.dtype), jnp.complexfloating) else 2
+        return per_term * self.batch * self.m * self.n * self.k
+
+    def shrunk(self) -> "Workload":
+        """Small enough for the `host` loops, which stand in where there is no GPU."""
+        sides = {side: min(getattr(self, side), 64) for side in "mnk"}
+        return dataclasses.replace(self, implementation="host", batch=min(self.batch, 16), **sides)
+
+
+def _tiny(dtype: str, side: int, log2_batch: int, precision: str | None = None) -> Workload:
+    return Workload("tiny", dtype, side, side, side, 2**log2_batch, precision)
+
+
+def _sweep(dtype: str, m: int, n: int, k: int) -> Workload:
+    one = Workload("tiny", dtype, m, n, k, beside_xla=False)
+    return dataclasses.replace(one, batch=(400 << 20) // one.bytes)
+
+
+_OBLONG = [(2, 32, 2), (32, 2, 32), (32, 32, 2), (2, 2, 32), (3, 17, 29), (27, 6, 11), (13, 30, 20)]
+
+FAMILIES: dict[str, list[Workload]] = {
+    "tiny": [
+        _tiny("complex64", 2, 22),
+        _tiny("complex64", 4, 20),
+        _tiny("complex128", 3, 20),
+        _tiny("float64", 3, 21),
+        _tiny("float32", 8, 19, "highest"),
+        _tiny("bfloat16", 8, 20),
+        _tiny("float32", 3, 22),
+        _tiny("float32", 32, 15),
+    ],
+    "tiny-sizes": [
+        _sweep(dtype, *sides)
+        for dtype in _SHORT_NAMES
+        for sides in [*((side,) * 3 for side in range(2, 33)), *_OBLONG]
+    ],
+    "dense": [
+        Workload("hopper", "bfloat16", 2048, 2048, 2048),
+        Workload("hopper", "bfloat16", 4096, 4096, 4096),
+        Workload("hopper", "bfloat16", 8192, 8192, 8192),
+        Workload("hopper", "bfloat16", 8192, 14336, 4096, b_transposed=True),
+        Workload("hopper", "bfloat16", 4096, 14336, 8192, a_transposed=True),
+        Workload("hopper", "bfloat16", 512, 512, 512, batch=256),
+    ],
+    "odd": [
+        Workload("hopper", "bfloat16", 4097, 4097, 4097),
+        Workload("hopper", "bfloat16", 8192, 50257, 768),
+    ],
+}
+
+DEFAULT_FAMILIES = ("tiny", "dense", "odd")

@@ -1,0 +1,83 @@
+"""Says what was found on this machine, and how to mend what is missing."""
+
+import importlib.metadata
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+
+import jax
+import jaxlib
+
+from jax_gemm import planner
+from jax_gemm.device import CPU, Device
+from jax_gemm.problem import Axis, Problem
+from jax_gemm.runtime import cache, compiler, discovery
+from jax_gemm.runtime.extension import native
+
+# Any implementation that can run on a device at all takes this product.
+_PROBE = Problem.from_axes([Axis(8, 1, 1, 0)], "bfloat16", "bfloat16")
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jax_gemm")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _gpu_lines() -> Iterator[str]:
+    gpus = discovery.local_gpus()
+    for gpu in gpus:
+        yield f"{gpu.name}, sm_{gpu.capability}, {gpu.multiprocessors} multiprocessors"
+    if gpus:
+        return
+    if shutil.which("nvidia-smi") is None:
+        yield "none: the kernels need an NVIDIA GPU and a driver for CUDA 13 (580 or newer)"
+    else:
+        yield (
+            "none that JAX can use, though there is a driver. Check JAX_PLATFORMS and "
+            f"CUDA_VISIBLE_DEVICES, or {compiler.INSTALL_ADVICE}"
+        )
+
+
+def _cache_line() -> str:
+    path = cache.directory().absolute()
+    existing = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+    if existing.is_dir() and os.access(existing, os.W_OK):
+        return str(path)
+    return f"{path} is not writable; set JAX_GEMM_CACHE_DIR to a folder that is"
+
+
+def _implementation_lines() -> Iterator[tuple[str, str]]:
+    gpu: Device | str
+    try:
+        gpu = discovery.find_gpu()
+    except (discovery.NoDeviceError, ValueError) as error:
+        gpu = str(error)
+    else:
+        gpu = compiler.obstacle(gpu.capability) or gpu
+    for name, implementation in planner.IMPLEMENTATIONS.items():
+        if implementation.refusal(_PROBE, CPU) is None:
+            yield name, "ready on the CPU"
+        elif isinstance(gpu, str):
+            yield name, f"unavailable: {gpu}"
+        elif refusal := implementation.refusal(_PROBE, gpu):
+            yield name, f"unavailable: {refusal}"
+        else:
+            yield name, f"ready for {gpu.name}"
+
+
+def describe() -> str:
+    nvrtc = compiler.find_nvrtc()
+    lines = [
+        ("jax_gemm", f"{_version()}, built against jaxlib {native.jaxlib_version}"),
+        ("Python", platform.python_version()),
+        ("JAX", f"{jax.__version__}, jaxlib {jaxlib.__version__}, on {jax.default_backend()}"),
+        *(("GPU", line) for line in _gpu_lines()),
+        ("target", os.environ.get("JAX_GEMM_TARGET") or "the GPU present (JAX_GEMM_TARGET unset)"),
+        ("NVRTC", nvrtc if isinstance(nvrtc, str) else "{}.{}".format(*nvrtc.version)),
+        ("cache", _cache_line()),
+        *_implementation_lines(),
+    ]
+    return "\n".join(f"{label:9}{text}" for label, text in lines)

@@ -1,0 +1,58 @@
+import os
+
+# Test workers share one GPU, and the sharding tests need several CPU devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.pop("JAX_GEMM_TARGET", None)
+
+import jax
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_enable_x64", True)
+
+from jax_gemm.runtime import discovery  # noqa: E402
+
+# Each example compiles a kernel, which is too slow to shrink.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_runtest_setup(item):
+    if not item.get_closest_marker("gpu"):
+        return
+    gpus = discovery.local_gpus()
+    if not gpus:
+        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)("needs a CUDA GPU")
+    if item.get_closest_marker("hopper") and gpus[0].capability != 90:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """Tests run on the CPU unless they are marked as needing the GPU."""
+    chosen = jax.devices("cuda" if request.node.get_closest_marker("gpu") else "cpu")[0]
+    with jax.default_device(chosen):
+        yield chosen
+
+
+@pytest.fixture
+def target(monkeypatch):
+    """Plans for an H100, or for the architecture that it is called with."""
+
+    def choose(name):
+        monkeypatch.setenv("JAX_GEMM_TARGET", name)
+
+    choose("sm_90")
+    return choose

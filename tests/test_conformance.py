@@ -1,0 +1,224 @@
+"""What every implementation must get right, against `jnp.matmul` and float64."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from support import (
+    FLOATS,
+    HALF_FLOATS,
+    KERNELS,
+    assert_same,
+    check_einsum,
+    check_matmul,
+    contractions,
+    dtypes_of,
+    each_implementation,
+    each_implementation_and_dtype,
+    integers,
+    matmul_on,
+    run_poisoned,
+    usual_dtype,
+    widened,
+)
+
+import jax_gemm
+
+LONG_SUMS = ("host", "naive", "hopper")
+TRANSPOSES = ("", "a", "b", "ab")
+
+
+@each_implementation_and_dtype()
+def test_every_dtype(implementation, dtype):
+    check_matmul(implementation, (37, 9, 24), (37, 24, 16), dtype)
+
+
+@each_implementation_and_dtype(HALF_FLOATS)
+@pytest.mark.parametrize("n", [24, 21])
+def test_float32_from_16_bit_operands(implementation, dtype, n):
+    check_matmul(implementation, (5, 19, 32), (5, 32, n), dtype, out_dtype="float32")
+
+
+@each_implementation()
+@pytest.mark.parametrize("round_", range(6))
+def test_random_contractions(implementation, round_):
+    tiny = implementation == "tiny"
+    sides = st.integers(1, 32 if tiny else 300)
+    depths = st.integers(1, 10 if tiny else 200)
+    shapes = contractions(sides | sides.map(lambda size: -(-size // 8) * 8), depths, 2**17)
+
+    @seed(round_)
+    @settings(max_examples=12)
+    @given(shapes, st.sampled_from(dtypes_of(implementation)))
+    def check(contraction, dtype):
+        check_einsum(implementation, *contraction, dtype)
+
+    check()
+
+
+@each_implementation()
+@pytest.mark.parametrize("transposed", TRANSPOSES)
+def test_axes_of_size_one(implementation, transposed):
+    for m, n, k in itertools.product((1, 5), repeat=3):
+        check_matmul(implementation, (m, k), (k, n), usual_dtype(implementation), transposed)
+
+
+@each_implementation()
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    [
+        ((7,), (7,)),
+        ((7,), (3, 7, 2)),
+        ((3, 2, 7), (7,)),
+        ((1, 8, 16), (32, 16, 8)),
+        ((32, 8, 16), (1, 16, 8)),
+        ((4, 1, 3, 8), (5, 8, 8)),
+        ((2, 1, 3, 1, 4, 8), (1, 3, 1, 2, 8, 8)),
+        ((1001, 3, 3), (1001, 3, 3)),
+        ((2, 0), (0, 3)),
+        ((0, 2, 3), (0, 3, 4)),
+        ((0, 3), (3, 4)),
+    ],
+    ids=str,
+)
+def test_vectors_broadcasts_and_empty_operands(implementation, a_shape, b_shape):
+    check_matmul(implementation, a_shape, b_shape, usual_dtype(implementation))
+
+
+@each_implementation()
+def test_gradient_of_a_product_with_no_rows(implementation):
+    dtype = usual_dtype(implementation)
+    a, b = integers((0, 3), dtype), integers((3, 4), dtype)
+    gradient = jax.grad(lambda b: matmul_on(implementation)(a, b).sum())(b)
+    assert_same(gradient, np.zeros_like(b))
+
+
+@each_implementation(LONG_SUMS)
+def test_odd_row_pitch(implementation):
+    check_matmul(implementation, (128, 128), (128, 1733), usual_dtype(implementation))
+
+
+@each_implementation()
+@pytest.mark.parametrize("batch", [65535, 65536, 65537, 2**17])
+def test_batches_past_a_grid_dimension(implementation, batch):
+    check_matmul(implementation, (batch, 2, 3), (batch, 3, 2), usual_dtype(implementation))
+
+
+@each_implementation_and_dtype(FLOATS)
+@pytest.mark.parametrize("positive", [False, True])
+def test_accuracy_element_by_element(implementation, dtype, positive):
+    batch, side, k = (200, 31, 32) if implementation == "tiny" else (1, 72, 2000)
+    rng = np.random.default_rng(0)
+
+    def random(*shape):
+        real, imaginary = (rng.random if positive else rng.standard_normal)((2, *shape))
+        return (real + 1j * imaginary if "complex" in dtype else real).astype(jnp.dtype(dtype))
+
+    a, b = random(batch, side, k), random(batch, k, side)
+    actual = widened(run_poisoned(matmul_on(implementation), a, b))
+    exact = widened(a) @ widened(b)
+    rounding = float(jnp.finfo(dtype).eps) / 2
+    in_sum = min(rounding, 2.0**-24) * k * (abs(widened(a)) @ abs(widened(b)))
+    assert (abs(actual - exact) <= in_sum + rounding * abs(exact)).all()
+
+
+def row_times_ones(implementation, row, dtype, **options):
+    row = np.asarray(row).astype(jnp.dtype(dtype))
+    a, ones = np.tile(row, (16, 1)), np.ones((len(row), 16), row.dtype)
+    (value,) = np.unique(widened(run_poisoned(matmul_on(implementation, **options), a, ones)))
+    return value
+
+
+@each_implementation()
+def test_partial_sums_are_not_rounded_to_bfloat16(implementation):
+    k = 32 if implementation == "tiny" else 8192
+    assert row_times_ones(implementation, [256, 1, *[0] * (k - 3), -256], "bfloat16") == 1
+
+
+@each_implementation()
+def test_partial_sums_do_not_overflow_float16(implementation):
+    count, value = (16, 2**15) if implementation == "tiny" else (4096, 32)
+    assert row_times_ones(implementation, [value] * count + [-value] * count, "float16") == 0
+
+
+@each_implementation(("host", "naive", "tiny"))
+def test_no_hidden_tf32(implementation):
+    assert row_times_ones(implementation, [1024.5], "float32", precision="highest") == 1024.5
+
+
+@each_implementation_and_dtype(FLOATS[:4])
+@pytest.mark.parametrize("side", [5, 19])
+def test_special_values_stay_where_ieee_puts_them(implementation, dtype, side):
+    largest = float(jnp.finfo(dtype).max)
+    a, b = np.zeros((2, 3, side, side))
+    a[1, :3, 0] = np.inf, largest, np.nan
+    b[:, 0, 0] = 1
+    expected = np.zeros_like(a)
+    expected[1, [0, 2]] = np.nan
+    expected[1, :2, 0] = np.inf, largest
+    a, b, expected = (x.astype(jnp.dtype(dtype)) for x in (a, b, expected))
+    assert_same(run_poisoned(matmul_on(implementation), a, b), expected)
+
+
+@each_implementation(("host", "naive", "tiny"))
+def test_integers_are_exact_and_wrap_around(implementation):
+    ones = [25] * 8 if implementation == "tiny" else [1] * 200
+    assert row_times_ones(implementation, ones, "int8") == -56
+    assert row_times_ones(implementation, ones, "int8", preferred_element_type="int32") == 200
+    assert row_times_ones(implementation, [2**24, 1, 2**25], "int32") == 3 * 2**24 + 1
+    assert row_times_ones(implementation, [2**60, 1], "int64") == 2**60 + 1
+
+
+@each_implementation(("host", "naive"))
+def test_a_bool_sum_is_an_or_however_many_are_true(implementation):
+    assert row_times_ones(implementation, [True] * 256, "bool") == 1
+
+
+@each_implementation(("host", "naive", "tiny"))
+def test_wider_result_than_the_operands(implementation):
+    check_matmul(implementation, (4, 6, 7), (4, 7, 5), "float32", out_dtype="float64")
+
+
+@each_implementation()
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_eight_bit_floats(implementation, dtype):
+    check_matmul(implementation, (3, 8, 16), (3, 16, 8), dtype, out_dtype="float32")
+
+
+@pytest.mark.heavy
+@each_implementation(KERNELS)
+@pytest.mark.parametrize(
+    ("subscripts", "sizes"),
+    [
+        ("xk,kn->xn", {"x": 65536 * 256 + 1, "k": 8, "n": 8}),
+        ("kx,km->mx", {"x": 65536 * 256 + 8, "k": 8, "m": 8}),
+        ("xk,kn->xn", {"x": 2**26 + 32, "k": 32, "n": 8}),
+        ("xmk,kn->xmn", {"x": 2**23 + 1, "m": 8, "k": 8, "n": 32}),
+    ],
+    ids=["rows-past-65535-tiles", "columns-past-65535-tiles", "input-past-2^31", "result-past-2^31"],
+)
+def test_huge_axes(implementation, subscripts, sizes):
+    """The first operand repeats along x with a prime period, so NumPy need only do one period."""
+    period = 251
+    a_spec, b_spec, c_spec = subscripts.replace("->", ",").split(",")
+    pattern = integers([period if axis == "x" else sizes[axis] for axis in a_spec], "bfloat16")
+    b = integers([sizes[axis] for axis in b_spec], "bfloat16", 1)
+    expected = np.einsum(subscripts, widened(pattern), widened(b)).astype(b.dtype)
+
+    def repeated(array, spec):
+        return jnp.take(array, jnp.arange(sizes["x"]) % period, spec.index("x"), mode="clip")
+
+    a = jax.jit(lambda: repeated(pattern, a_spec))()
+    actual = jax_gemm.einsum(subscripts, a, b, implementation=implementation)
+    assert jax.jit(lambda c: (c == repeated(expected, c_spec)).all())(actual)
+
+
+@pytest.mark.heavy
+@each_implementation(("naive", "hopper"))
+def test_square_result_past_32_bit_indices(implementation):
+    a = jnp.ones((46341, 64), "bfloat16")
+    assert jax.jit(lambda c: (c == 64).all())(matmul_on(implementation)(a, a.T))

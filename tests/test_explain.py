@@ -1,0 +1,31 @@
+import jax
+import jax.numpy as jnp
+from support import matmul_on, spec
+
+import jax_gemm
+from jax_gemm.runtime import compiler
+
+
+def test_lists_each_product_with_its_reason(target, monkeypatch):
+    monkeypatch.setattr(compiler, "cubin", None)  # a report compiles nothing
+
+    def model(stack, weights, *, name):
+        return jax_gemm.matmul(stack, stack), matmul_on(name)(weights["w"], weights["w"]), "done"
+
+    stack, odd = spec("complex64", 2**20, 2, 2), spec("float16", 100, 100)
+    lines = str(jax_gemm.explain(model)(stack, {"w": odd}, name="hopper")).splitlines()
+    assert lines[0] == "1. complex64[1048576,2,2] by complex64[1048576,2,2] -> complex64[1048576,2,2]"
+    assert lines[1].startswith("   tiny (")
+    assert lines[2].startswith("2. float16[100,100]")
+    assert lines[3].endswith("copies the first operand; copies the second operand): asked for by name")
+
+
+def test_sees_a_function_that_was_already_compiled_and_leaves_it_alone():
+    product, x = jax.jit(matmul_on("native")), jnp.ones((2, 2))
+    for _ in range(2):
+        assert [each.implementation for each in jax_gemm.explain(product)(x, x).products] == ["host"]
+        assert "jax_gemm_host" in product.lower(x, x).compile().as_text()
+
+
+def test_a_function_with_none_of_our_products():
+    assert str(jax_gemm.explain(jnp.matmul)(jnp.ones(2), jnp.ones(2))) == "No jax_gemm products."

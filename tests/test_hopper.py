@@ -1,0 +1,110 @@
+"""The tilings, layouts and edges that are particular to `hopper`."""
+
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import check_einsum, check_matmul, matmul_on
+
+import jax_gemm
+from jax_gemm.implementations import hopper, hopper_tiling
+from jax_gemm.runtime.extension import native
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+
+TRANSPOSES = ("", "a", "b", "ab")
+
+
+@pytest.fixture
+def force_tiling(monkeypatch):
+    """On six multiprocessors, so that even a small product gives each block several tiles."""
+
+    def force(tile, cluster):
+        def forced(problem, device, aligned_result):
+            few = dataclasses.replace(device, multiprocessors=6)
+            return hopper_tiling.Tiling(problem, few, aligned_result, *tile, *cluster)
+
+        monkeypatch.setattr(hopper, "best_tiling", forced)
+
+    return force
+
+
+@pytest.mark.parametrize("cluster", hopper_tiling.CLUSTERS, ids=str)
+@pytest.mark.parametrize("tile", hopper_tiling.TILES, ids=str)
+def test_every_tiling(force_tiling, tile, cluster):
+    force_tiling(tile, cluster)
+    turn = hopper_tiling.TILES.index(tile) + hopper_tiling.CLUSTERS.index(cluster)
+    for offset, n in enumerate((584, 587)):
+        out_dtype = "float32" if (turn + offset) % 3 == 0 else None
+        transposed = TRANSPOSES[(turn + 2 * offset) % 4]
+        check_matmul("hopper", (2, 600, 200), (2, 200, n), "bfloat16", transposed, out_dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("out_dtype", [None, "float32"])
+@pytest.mark.parametrize("transposed", TRANSPOSES)
+def test_every_layout_and_type(dtype, out_dtype, transposed):
+    check_matmul("hopper", (392, 712), (712, 520), dtype, transposed, out_dtype)
+
+
+@pytest.mark.parametrize("transposed", TRANSPOSES)
+@pytest.mark.parametrize("step", [1, 8])
+def test_just_under_and_over_a_tile(force_tiling, transposed, step):
+    force_tiling((128, 256), (2, 1))
+    for m, n, k in itertools.product(*((side - step, side + step) for side in (128, 256, 64))):
+        check_matmul("hopper", (m, k), (k, n), "float16", transposed)
+
+
+@pytest.mark.parametrize("n", [2, 3, 7, 9, 12, 258, 260])
+def test_rows_at_every_misalignment(n):
+    check_matmul("hopper", (3, 37, 16), (3, 16, n), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    "subscripts",
+    [
+        "mk,xkn->xmn",
+        "mxk,kxn->mxn",
+        "xmk,ykn->xymn",
+        "wxmk,wykn->wxymn",
+        "wxzmk,wykn->xwyzmn",
+        "xmk,xkn->mn",
+        "mkx,knx->mnx",
+    ],
+)
+def test_batch_layouts(subscripts):
+    sizes = {"w": 2, "x": 3, "y": 4, "z": 5, "m": 72, "n": 136, "k": 80}
+    check_einsum("hopper", subscripts, sizes, "bfloat16")
+
+
+def test_a_tail_in_k_does_not_read_the_next_matrix():
+    a, b = np.ones((2, 2, 72, 72), jnp.bfloat16)
+    a[1] = b[1] = np.nan
+    assert (np.asarray(matmul_on("hopper")(a, b)[0]) == 72).all()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("n", [4352, 4351])
+def test_a_multicast_product_repeats_bit_for_bit(n):
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal(shape).astype(jnp.bfloat16) for shape in ((2304, 520), (520, n)))
+    matmul = matmul_on("hopper")
+    assert "1x1 clusters" not in jax_gemm.explain(matmul)(a, b).products[0].details
+
+    @jax.jit
+    def differences(a, b):
+        first = matmul(a, b)
+
+        def repeat(_, carry):
+            # The barrier keeps XLA from hoisting the product out of the loop.
+            a, count = jax.lax.optimization_barrier(carry)
+            return a, count + (matmul(a, b) != first).any()
+
+        return jax.lax.fori_loop(0, 1000, repeat, (a, 0))[1]
+
+    before = native.launch_count()
+    assert differences(a, b) == 0
+    assert native.launch_count() - before >= 2

@@ -1,0 +1,68 @@
+"""The kernels' rearrangements of a problem keep its value: `host` runs what they come to."""
+
+import dataclasses
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import check_einsum, contractions
+
+from jax_gemm.implementations import hopper_layout, host, tiny
+from jax_gemm.problem import Axis, Problem
+
+SIDES = st.sampled_from([1, 2, 5, 8, 16, 35, 40])
+
+
+def for_hopper(problem):
+    staged, repacks = hopper_layout.stage(problem)
+    assert len(staged.k) == 1
+    assert len(staged.batch) <= hopper_layout.MAX_BATCH_AXES
+    assert staged.n.c <= 1
+    assert hopper_layout.is_mappable(staged, "a")
+    assert hopper_layout.is_mappable(staged, "b")
+    return staged, repacks
+
+
+def for_tiny(problem):
+    small = tiny.as_small_matrices(problem)
+    assert max(small.m.size, small.n.size) <= tiny.MAX_SIDE
+    return small, {}
+
+
+@pytest.fixture
+def rearrange_on_host(monkeypatch):
+    plan_on_host = host.plan
+
+    def install(rearrange):
+        def plan(problem, device):
+            problem, repacks = rearrange(problem)
+            if problem.swapped:
+                problem = problem.regrouped([axis.swapped() for axis in problem.axes])
+            return dataclasses.replace(plan_on_host(problem, device), repacks=repacks)
+
+        monkeypatch.setattr(host, "plan", plan)
+
+    return install
+
+
+@pytest.mark.parametrize("rearrange", [for_hopper, for_tiny])
+@settings(max_examples=120)
+@given(contraction=contractions(SIDES, SIDES, 2**14))
+def test_random_contractions(rearrange_on_host, rearrange, contraction):
+    rearrange_on_host(rearrange)
+    check_einsum("host", *contraction, "float16")
+
+
+def test_more_batch_axes_than_a_tensor_map_has(rearrange_on_host):
+    rearrange_on_host(for_hopper)
+    sizes = {"v": 2, "w": 2, "x": 3, "y": 4, "z": 5, "m": 8, "n": 16, "k": 8}
+    check_einsum("host", "wxzmk,vwykn->xvwzymn", sizes, "float16")
+
+
+@pytest.mark.parametrize("k", [1, 2, 3, 9, 513])
+def test_padding_at_most_doubles_a_long_operand(k):
+    m, n = 2**20 + 1, 16
+    axes = [Axis(m, k, 0, n), Axis(n, 0, 1, 1), Axis(k, 1, n, 0)]
+    _, repacks = hopper_layout.stage(Problem.from_axes(axes, "bfloat16", "bfloat16"))
+    assert all(repack.line_pitch <= 2 * repack.line_length for repack in repacks.values())
+    assert set(repacks) == ({0} if k > 1 else set())

@@ -1,0 +1,106 @@
+"""The handlers check what they are given. The stored formats are fixed, since exports hold them."""
+
+import dataclasses
+import struct
+
+import jax
+import numpy as np
+import pytest
+
+from jax_gemm.plan import HostLoops, Kernel, Launch, Pointer, TensorMap, Words
+from jax_gemm.runtime import recipe
+from jax_gemm.runtime.extension import native
+
+CUBIN = b"\x7fELF and the rest"
+BUFFERS = [(16, 1024), (11, 64)]
+MAP = TensorMap(0, 2, 128, sizes=(64, 8), strides=(1, 64), box=(64, 8))
+LAUNCH = Launch(Kernel("", ""), 90, (MAP, Pointer(1), Words((7, -1))), 4, 256, 2, 512)
+
+
+def encoded(**changes):
+    return recipe.encode_launch(dataclasses.replace(LAUNCH, **changes), CUBIN, BUFFERS)
+
+
+def words(data):
+    return list(struct.unpack(f"<{len(data) // 8}q", data))
+
+
+def test_format_of_version_one():
+    version, _, _, *rest = words(encoded())
+    assert version == 1
+    assert rest == [
+        *(17, 90, 4, 256, 2, 512),
+        *(2, 16, 1024, 11, 64),
+        3,
+        *(2, 0, 2, 128, 2, 64, 2, 64, 8, 128, 8),
+        *(0, 1),
+        *(1, 2, 7, -1),
+    ]
+    native.check_recipe(encoded(), CUBIN, BUFFERS)
+
+
+def test_a_recipe_cut_anywhere_is_refused():
+    for length in range(len(encoded())):
+        with pytest.raises(ValueError, match="the recipe ends before"):
+            native.check_recipe(encoded()[:length], CUBIN, BUFFERS)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\x02" + encoded()[1:], "format version 2, but this build reads 1. Upgrade"),
+        (encoded() + bytes(8), "8 stray bytes"),
+        (encoded(blocks=0), "block count is 0"),
+        (encoded(blocks=2**31), "block count is 2147483648"),
+        (encoded(arguments=(Pointer(2),)), "buffer index is 2"),
+        (encoded(arguments=(MAP._replace(sizes=(64, 9)),)), "spans 1152 bytes of buffer 0"),
+        (encoded(arguments=(MAP._replace(strides=(1, 2**61)),)), "spans 9223372036854775807"),
+        (encoded(arguments=(MAP._replace(strides=(2, 8)),)), "must be contiguous"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_malformed_recipes(data, message):
+    with pytest.raises(ValueError, match=message):
+        native.check_recipe(data, CUBIN, BUFFERS)
+
+
+@pytest.mark.parametrize(
+    ("cubin", "buffers", "message"),
+    [
+        (CUBIN[:-1], BUFFERS, "the cubin has 16 bytes, but its recipe says 17"),
+        (CUBIN[::-1], BUFFERS, "not an ELF image"),
+        (CUBIN, BUFFERS[:1], "has 1 buffers, but its recipe describes 2"),
+        (CUBIN, [(16, 1024), (11, 60)], "buffer 1 has 60 bytes, but its recipe says 64"),
+        (CUBIN, [(10, 1024), (11, 64)], "buffer 0 has XLA element type 10"),
+    ],
+)
+def test_a_call_that_does_not_match_its_recipe(cubin, buffers, message):
+    with pytest.raises(ValueError, match=message):
+        native.check_recipe(encoded(), cubin, buffers)
+
+
+def call_host(data, dtype="float32"):
+    call = jax.ffi.ffi_call("jax_gemm_host", jax.ShapeDtypeStruct((2,), "float32"))
+    return np.asarray(call(np.arange(6, dtype=dtype), np.ones(3, "float32"), recipe=data))
+
+
+def test_host_format_of_version_one():
+    data = recipe.encode_host_loops(HostLoops(kept=((2, 3, 0, 1),), summed=((3, 1, 1, 0),)))
+    assert words(data) == [1, 1, 2, 3, 0, 1, 1, 3, 1, 1, 0]
+    assert call_host(data).tolist() == [3, 12]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="host cannot multiply"):
+        call_host(data, "int32")
+
+
+@pytest.mark.parametrize(
+    ("kept", "message"),
+    [
+        ((2, 4, 0, 1), "reaches element 6 of buffer 0, which has 6"),
+        ((2, 3, 0, 2), "reaches element 2 of buffer 2, which has 2"),
+        ((2, -3, 0, 1), "stride is -3"),
+        ((2**62 + 1, 4, 0, 4), "reaches element 9223372036854775807"),
+    ],
+)
+def test_host_refuses_loops_that_leave_a_buffer(kept, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call_host(recipe.encode_host_loops(HostLoops((kept,), ((3, 1, 1, 0),))))

@@ -1,0 +1,42 @@
+"""The sizes, layouts and tilings that are particular to `tiny`."""
+
+import pytest
+from support import FLOATS, check_einsum, check_matmul
+
+from jax_gemm.implementations import tiny, tiny_tiling
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("side", range(2, 33))
+def test_every_square_size(side):
+    """The prime batch ends in a partial run, and takes in runs that start inside a chunk."""
+    for dtype in (FLOATS[side % 2], FLOATS[2 + side % 4]):
+        batch = 2003 if side < 8 else 101
+        check_matmul("tiny", (batch, side, side), (batch, side, side), dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
+@pytest.mark.parametrize("transposed", ["a", "b", "ab"])
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 5, 7), (16, 8, 32), (27, 30, 18)])
+def test_transposed_operands(dtype, transposed, m, n, k):
+    check_matmul("tiny", (211, m, k), (211, k, n), dtype, transposed)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "complex64", "int8"])
+@pytest.mark.parametrize(
+    "subscripts",
+    ["mkx,knx->mnx", "mxk,kxn->xmn", "xmk,xkn->mxn", "xmk,kn->xmn", "mk,xkn->xmn", "xmk,ykn->xymn"],
+)
+def test_batch_on_any_axis_or_one_operand(dtype, subscripts):
+    check_einsum("tiny", subscripts, {"x": 1009, "y": 3, "m": 3, "n": 8, "k": 4}, dtype)
+
+
+@pytest.mark.parametrize("order", range(8))
+@pytest.mark.parametrize(("m", "n", "k"), [(17, 31, 9), (24, 18, 30)])
+def test_every_lane_order_on_tensor_cores(monkeypatch, order, m, n, k):
+    def forced(problem):
+        return [each for each in tiny_tiling.tilings(problem) if each.tensor_cores][order].sized()
+
+    monkeypatch.setattr(tiny, "best_tiling", forced)
+    check_matmul("tiny", (53, m, k), (53, k, n), "bfloat16", "b" if order % 3 == 0 else "")
