@@ -3,6 +3,7 @@
 import pytest
 from support import FLOATS, check_einsum, check_matmul
 
+from jax_gemm.device import TARGETS
 from jax_gemm.implementations import tiny, tiny_tiling
 
 pytestmark = pytest.mark.gpu
@@ -33,10 +34,25 @@ def test_batch_on_any_axis_or_one_operand(dtype, subscripts):
 
 
 @pytest.mark.parametrize("order", range(8))
-@pytest.mark.parametrize(("m", "n", "k"), [(17, 31, 9), (24, 18, 30)])
-def test_every_lane_order_on_tensor_cores(monkeypatch, order, m, n, k):
-    def forced(problem):
-        return [each for each in tiny_tiling.tilings(problem) if each.tensor_cores][order].sized()
+@pytest.mark.parametrize(("m", "n", "k"), [(17, 31, 9), (32, 18, 30)])
+@pytest.mark.parametrize(
+    "dtype",
+    ["bfloat16", *(pytest.param(each, marks=pytest.mark.hopper) for each in ("float32", "complex128"))],
+)
+def test_every_lane_order_on_tensor_cores(monkeypatch, dtype, order, m, n, k):
+    def forced(problem, device):
+        options = [each for each in tiny_tiling.tilings(problem, device) if each.tensor_cores]
+        splits = len(options) // 8
+        return options[order * splits + order % splits], 3
 
     monkeypatch.setattr(tiny, "best_tiling", forced)
-    check_matmul("tiny", (53, m, k), (53, k, n), "bfloat16", "b" if order % 3 == 0 else "")
+    check_matmul("tiny", (53, m, k), (53, k, n), dtype, "b" if order % 3 == 0 else "")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_large_register_tiles_which_other_gpus_take(monkeypatch, dtype):
+    monkeypatch.setattr(
+        tiny, "best_tiling", lambda problem, _: tiny_tiling.best_tiling(problem, TARGETS["sm_86"])
+    )
+    for m, n, k in [(32, 32, 32), (29, 18, 23)]:
+        check_matmul("tiny", (53, m, k), (53, k, n), dtype)

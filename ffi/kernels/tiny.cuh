@@ -2,13 +2,14 @@
 // multiplies them there and copies the results out, so that global memory sees only long, aligned
 // accesses. The other blocks on the multiprocessor keep memory busy meanwhile.
 //
-// Config: In, Out, kM, kN, kK, kThreads, kMatrices (a run), kTensorCores, Tiles, and the layouts
-// A, B and C.
+// Config: In, Out, kM, kN, kK, kThreads, kResidentBlocks, kMatrices (a run), kTensorCores, Tiles,
+// and the layouts A, B and C.
 #pragma once
 
+#include "tiny/double_tiles.cuh"
+#include "tiny/half_tiles.cuh"
 #include "tiny/register_tiles.cuh"
 #include "tiny/run.cuh"
-#include "tiny/warp_tiles.cuh"
 
 namespace jax_gemm {
 
@@ -29,16 +30,18 @@ void multiply_run(const typename Config::In* a, const typename Config::In* b,
   b_run.start_load(b);
   wait_for_async_copies();
   __syncthreads();
-  if constexpr (Config::kTensorCores) {
-    WarpTiles<Config>::multiply(a_run, b_run, c_run, count);
-  } else {
+  if constexpr (!Config::kTensorCores) {
     RegisterTiles<Config>::multiply(a_run, b_run, c_run, count);
+  } else if constexpr (sizeof(In) == 2) {
+    HalfTiles<Config>::multiply(a_run, b_run, c_run, count);
+  } else {
+    DoubleTiles<Config>::multiply(a_run, b_run, c_run, count);
   }
   __syncthreads();
   c_run.store(c);
 }
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads)
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     jax_gemm_tiny(const Config::In* __restrict__ a, const Config::In* __restrict__ b,
                   Config::Out* __restrict__ c, i64 batch) {
   multiply_run<Config>(a, b, c, batch);

@@ -89,7 +89,6 @@ def _source(tiling: Tiling) -> str:
         "kStages": tiling.stages,
         "kClusterM": tiling.cluster_m,
         "kClusterN": tiling.cluster_n,
-        "kStoreBuffers": tiling.store_buffers,
         "kSharedBytes": tiling.shared_bytes,
         "kAKMajor": a_k_major,
         "kBKMajor": b_k_major,

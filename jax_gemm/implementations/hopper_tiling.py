@@ -15,8 +15,9 @@ _BARRIER_BYTES = 16  # a stage
 _MAX_STAGES = 8
 
 TILES = (
-    *((128, 256), (256, 128), (128, 192), (128, 128), (256, 64), (128, 64)),
-    *((64, 256), (64, 128), (64, 64)),
+    *((128, width) for width in range(256, 63, -16)),
+    *((256, width) for width in (128, 96, 64)),
+    *((64, width) for width in (256, 192, 128, 64)),
 )
 CLUSTERS = ((2, 1), (1, 2), (1, 1))
 
@@ -34,7 +35,6 @@ class Tiling:
     tile_n: int
     cluster_m: int
     cluster_n: int
-    store_buffers: int = 2
 
     @property
     def consumers(self) -> int:
@@ -72,12 +72,12 @@ class Tiling:
 
     @property
     def _stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) // BOX_SIDE * _BOX_BYTES + _BARRIER_BYTES
+        return ceil_div(self.tile_m + self.tile_n, BOX_SIDE) * _BOX_BYTES + _BARRIER_BYTES
 
     @property
     def _scratch_bytes(self) -> int:
         unaligned = 8 * (512 + 8 * ELEMENTS[self.problem.out_dtype].bytes)
-        per_warp = self.store_buffers * WARP_ROWS * 128 if self.aligned_result else unaligned
+        per_warp = 2 * WARP_ROWS * 128 if self.aligned_result else unaligned
         return 4 * self.consumers * per_warp
 
     @property

@@ -5,11 +5,13 @@ import itertools
 
 from jax_gemm.device import Device, gpu_refusal
 from jax_gemm.implementations.source import kernel_source
-from jax_gemm.implementations.tiny_tiling import Tiling, best_tiling
+from jax_gemm.implementations.tiny_cost import THREADS, Tiling
+from jax_gemm.implementations.tiny_tiling import best_tiling
 from jax_gemm.plan import MAX_BLOCKS, Kernel, Launch, Plan, Pointer, Words
 from jax_gemm.problem import Axis, Problem, ceil_div
 
 MAX_SIDE = 32
+_SPARE_REGISTERS = 24
 
 
 def as_small_matrices(problem: Problem) -> Problem:
@@ -47,17 +49,19 @@ def advantage(problem: Problem, device: Device) -> str | None:
 
 def plan(problem: Problem, device: Device) -> Plan:
     problem = as_small_matrices(problem)
-    return plan_tiling(problem, device, best_tiling(problem))
+    return plan_tiling(problem, device, *best_tiling(problem, device))
 
 
-def plan_tiling(problem: Problem, device: Device, tiling: Tiling) -> Plan:
-    offsets = itertools.accumulate((run.bytes_held(tiling.matrices) for run in tiling.runs), initial=0)
+def plan_tiling(problem: Problem, device: Device, tiling: Tiling, matrices: int) -> Plan:
+    offsets = itertools.accumulate((run.bytes_held(matrices) for run in tiling.runs), initial=0)
     config = {
         "kM": problem.m.size,
         "kN": problem.n.size,
         "kK": problem.k_size,
-        "kThreads": tiling.threads,
-        "kMatrices": tiling.matrices,
+        "kThreads": THREADS,
+        # Left to itself, the compiler spills a few registers to fit one more block.
+        "kResidentBlocks": tiling.resident_blocks(matrices, _SPARE_REGISTERS),
+        "kMatrices": matrices,
         "kTensorCores": tiling.tensor_cores,
         "Tiles": tiling.tiles,
         **{name: run.config(at) for name, run, at in zip("ABC", tiling.runs, offsets, strict=False)},
@@ -67,9 +71,9 @@ def plan_tiling(problem: Problem, device: Device, tiling: Tiling) -> Plan:
         Kernel(kernel_source("tiny.cuh", problem, config), f"sm_{device.capability}"),
         device.capability,
         (*pointers, Words((problem.batch_size,))),
-        blocks=ceil_div(problem.batch_size, tiling.matrices),
-        threads=tiling.threads,
-        shared_bytes=tiling.shared_bytes,
+        blocks=ceil_div(problem.batch_size, matrices),
+        threads=THREADS,
+        shared_bytes=tiling.shared_bytes(matrices),
     )
     units = "tensor cores" if tiling.tensor_cores else "register tiles"
-    return Plan(launch, f"{tiling.matrices} matrices a block, on {units}")
+    return Plan(launch, f"{matrices} matrices a block, on {units}")

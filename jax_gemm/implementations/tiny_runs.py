@@ -9,11 +9,13 @@ import numpy as np
 
 from jax_gemm.elements import ELEMENTS
 from jax_gemm.implementations.source import Fields
-from jax_gemm.problem import Axis, Buffer, Problem, round_up, total_size, walk
+from jax_gemm.problem import Axis, Buffer, Problem, ceil_div, round_up, total_size, walk
 
 CHUNK_BYTES = 16
 WARP = 32
 _BANKS = 32
+# A copy whose target is padded more often than once a cache line loses up to a sixth of its speed.
+_LEAST_PAD_PERIOD_BYTES = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +31,7 @@ class Run:
     outer_major: bool  # a line has one value of `outer`
     shared: bool
     dense: bool
-    line_pitch: int
-    matrix_pitch: int
+    pad_every: int = 0  # lines
 
     @classmethod
     def of(cls, problem: Problem, buffer: Buffer) -> Self:
@@ -51,8 +52,6 @@ class Run:
             outer_major=outer_major,
             shared=shared,
             dense=[stride for _, stride in whole] in ([], [1]),
-            line_pitch=total_size(element),
-            matrix_pitch=total_size([*line, *element]),
         )
 
     @property
@@ -72,14 +71,22 @@ class Run:
         inside = [stride for _, stride in (*self.line_walk, *self.element_walk)]
         return all(0 < self.batch_walk[-1][1] < stride for stride in inside)
 
-    def bytes_held(self, matrices: int) -> int:
-        held = (1 if self.shared else matrices) * self.matrix_pitch * self.element_bytes
-        room_to_start_inside_a_chunk = CHUNK_BYTES if held % CHUNK_BYTES else 0
-        return round_up(held, CHUNK_BYTES) + room_to_start_inside_a_chunk
+    @property
+    def padded_bytes(self) -> float:
+        """For one matrix, on average."""
+        pads = self.lines / self.pad_every if self.pad_every else 0
+        return self.matrix_bytes + pads * CHUNK_BYTES
 
-    def offsets(self, matrix: np.ndarray, outer: np.ndarray, inner: np.ndarray | int) -> np.ndarray:
+    def bytes_held(self, matrices: int) -> int:
+        held = math.ceil((1 if self.shared else matrices) * self.padded_bytes)
+        may_start_inside_a_chunk = matrices * self.matrix_bytes % CHUNK_BYTES > 0
+        return round_up(held, CHUNK_BYTES) + CHUNK_BYTES * may_start_inside_a_chunk
+
+    def offsets(self, matrix: np.ndarray | int, outer: np.ndarray, inner: np.ndarray | int) -> np.ndarray:
         line, position = (outer, inner) if self.outer_major else (inner, outer)
-        return matrix * (0 if self.shared else self.matrix_pitch) + line * self.line_pitch + position
+        lines = matrix * (0 if self.shared else self.lines) + line
+        pads = lines // self.pad_every if self.pad_every else 0
+        return lines * self.length + position + pads * (CHUNK_BYTES // self.element_bytes)
 
     def wavefronts(self, offsets: np.ndarray, vector: int) -> float:
         """The mean passes over the banks for warps that each access `offsets`, 32 to a row."""
@@ -96,16 +103,20 @@ class Run:
     def best_padding(self, cost: Callable[[Self], float]) -> tuple[Self, float]:
         """The padding with the least `cost`, where the space that it takes counts against it."""
         costs = [(run, cost(run)) for run in self._paddings()]
-        return min(costs, key=lambda pair: pair[1] * pair[0].matrix_pitch)
+        return min(costs, key=lambda pair: pair[1] * pair[0].padded_bytes)
 
     def _paddings(self) -> Iterator[Self]:
         yield self
-        chunk = CHUNK_BYTES // self.element_bytes
-        if self.matrix_bytes % CHUNK_BYTES == 0 and not self.shared:
-            yield dataclasses.replace(self, matrix_pitch=self.matrix_pitch + chunk)
-        if self.length % chunk == 0 and self.lines > 1:
-            pitch = self.length + chunk
-            yield dataclasses.replace(self, line_pitch=pitch, matrix_pitch=self.lines * pitch)
+        if self.matrix_bytes % CHUNK_BYTES:
+            return
+        if not self.shared:
+            matrices = ceil_div(_LEAST_PAD_PERIOD_BYTES, self.matrix_bytes)
+            yield dataclasses.replace(self, pad_every=matrices * self.lines)
+        line_bytes = self.length * self.element_bytes
+        for lines in range(ceil_div(_LEAST_PAD_PERIOD_BYTES, line_bytes), self.lines):
+            if self.lines % lines == 0 and lines * line_bytes % CHUNK_BYTES == 0:
+                yield dataclasses.replace(self, pad_every=lines)
+                return
 
     def _global_vector(self) -> int:
         if not self.element_walk or self.element_walk[-1][1] != 1:
@@ -118,8 +129,7 @@ class Run:
             "kOffset": offset,
             "kLines": self.lines,
             "kLength": self.length,
-            "kLinePitch": self.line_pitch,
-            "kMatrixPitch": self.matrix_pitch,
+            "kPadEvery": self.pad_every,
             "kKMajor": self.outer_major,
             "kShared": self.shared,
             "kDense": self.dense,

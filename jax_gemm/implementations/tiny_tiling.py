@@ -1,192 +1,184 @@
-"""Lists the ways in which `tiny` can share a run of matrices among threads, and scores them.
+"""Lists the tilings of each of `tiny`'s three multipliers, and counts the work in each."""
 
-Memory sets the kernel's speed unless the arithmetic gets in its way, so the score estimates the
-multiprocessor cycles that the arithmetic takes for one matrix.
-"""
-
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from jax_gemm.elements import ELEMENTS, HALF_FLOATS
-from jax_gemm.implementations.source import Fields
+from jax_gemm.device import Device
+from jax_gemm.elements import HALF_FLOATS
+from jax_gemm.implementations.tiny_cost import Runs, Tiling
 from jax_gemm.implementations.tiny_runs import WARP, Run
 from jax_gemm.problem import Problem, ceil_div
 
-Runs = tuple[Run, Run, Run]
-
-THREADS = 128
-RUN_BYTES = 16 * 1024
 _MAX_SUM_REGISTERS = 64
-_SCHEDULERS = 4
-_SECTOR_BYTES = 32
+_WIDE_FLOATS = ("float32", "float64", "complex64", "complex128")
 
 
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    runs: Runs
-    tensor_cores: bool
-    tiles: Fields
-    threads_per_matrix: int
-    instructions: float  # that one thread runs for its part of a matrix
-    wavefronts: float  # that its warp spends in shared memory meanwhile
-    matrices: int = 1
-    threads: int = THREADS
-
-    def sized(self, run_bytes: int = RUN_BYTES, threads: int = THREADS) -> "Tiling":
-        """With a run of about `run_bytes` that fills whole warps and whole memory sectors."""
-        streamed = [run for run in self.runs if not run.shared] or self.runs
-        footprint = sum(run.matrix_pitch * run.element_bytes for run in streamed)
-        most = max(1, round(run_bytes / footprint))
-
-        def waste(count: int) -> float:
-            busy = count * self.threads_per_matrix
-            lanes = ceil_div(busy, WARP) * WARP / busy
-            rounds = ceil_div(busy, threads) * threads / busy
-            split = sum(count * run.matrix_bytes % _SECTOR_BYTES > 0 for run in streamed)
-            return lanes + 0.1 * rounds + 0.05 * split + 0.3 * abs(math.log(count / most))
-
-        counts = range(ceil_div(2 * most, 3), most + most // 3 + 2)
-        step = max(1, 2 ** int(math.log2(most)) // 8)
-        best = min((count for count in counts if count % step == 0), key=waste)
-        return dataclasses.replace(self, matrices=best, threads=threads)
-
-    @property
-    def shared_bytes(self) -> int:
-        return sum(run.bytes_held(self.matrices) for run in self.runs)
-
-    @property
-    def cycles(self) -> float:
-        busy = self.matrices * self.threads_per_matrix
-        warps = ceil_div(busy, WARP)
-        throughput = math.hypot(self.instructions / _SCHEDULERS, self.wavefronts) * warps
-        # While a block computes, its shared memory has no loads in flight.
-        serial = 2 * self.instructions * ceil_div(busy, self.threads)
-        waiting = (2000 + serial) * self.shared_bytes / (227 * 1024)
-        return math.hypot(throughput, waiting) / self.matrices
+def best_tiling(problem: Problem, device: Device) -> tuple[Tiling, int]:
+    """The tiling, and the matrices in a run."""
+    options = [(each, count) for each in tilings(problem, device) for count in each.run_lengths()]
+    return min(options, key=lambda option: option[0].cycles(option[1]))
 
 
-def best_tiling(problem: Problem) -> Tiling:
-    return min((tiling.sized() for tiling in tilings(problem)), key=lambda tiling: tiling.cycles)
-
-
-def tilings(problem: Problem) -> Iterator[Tiling]:
+def tilings(problem: Problem, device: Device) -> Iterator[Tiling]:
     runs = (Run.of(problem, "a"), Run.of(problem, "b"), Run.of(problem, "c"))
     yield from _register_tilings(problem, runs)
+    orders = itertools.starmap(_LaneOrders, itertools.product((False, True), repeat=3))
     if problem.dtype in HALF_FLOATS:
-        yield from _warp_tilings(problem, runs)
+        yield from (_half_tiling(problem, runs, order) for order in orders)
+    elif problem.dtype in _WIDE_FLOATS and device.capability == 90:  # for its float64 rate
+        for order in orders:
+            yield from _double_tilings(problem, runs, order)
 
 
-def _deals(size: int, widest_vector: int) -> Iterator[tuple[int, int, int]]:
-    """(threads, vector, elements a thread) for each useful way to deal out `size` elements."""
+def _padded(
+    run: Run, matrix: np.ndarray | int, outer: np.ndarray, inner: np.ndarray | int, vector: int
+) -> tuple[Run, float]:
+    """The run padded to suit threads that access these places, and the wavefronts of one access."""
+    return run.best_padding(lambda run: run.wavefronts(run.offsets(matrix, outer, inner), vector))
+
+
+class _Deal(NamedTuple):
+    """How rows or columns are dealt to the threads of a register tiling."""
+
+    threads: int
+    vector: int
+    share: int  # of one thread
+
+
+def _deals(size: int, widest_vector: int) -> Iterator[_Deal]:
     for threads in sorted({ceil_div(size, share) for share in range(1, 9)}):
         share = ceil_div(size, threads)
-        yield threads, math.gcd(share, widest_vector), share
+        yield _Deal(threads, math.gcd(share, widest_vector), share)
 
 
 def _register_tilings(problem: Problem, runs: Runs) -> Iterator[Tiling]:
-    a, b, c = runs
-    m, n, k = problem.m.size, problem.n.size, problem.k_size
-    sum_registers = max(1, ELEMENTS[problem.dtype].bytes // 4)
+    a, _, c = runs
+    m, n = problem.m.size, problem.n.size
+    most = _MAX_SUM_REGISTERS // max(1, a.element_bytes // 4)
     row_deals = _deals(m, 1 if a.outer_major else a.widest_vector)
-    column_deals = _deals(n, c.widest_vector)
-    for rows, columns in itertools.product(row_deals, column_deals):
-        sums = rows[2] * columns[2]
+    for rows, columns in itertools.product(row_deals, _deals(n, c.widest_vector)):
         # A much smaller tile than the registers allow only reads its operands more often.
-        if min(m * n, 4) <= sums <= _MAX_SUM_REGISTERS // sum_registers:
-            yield _register_tiling(problem, runs, rows, columns, k)
+        if min(m * n, 4) <= rows.share * columns.share <= most:
+            yield _register_tiling(problem, runs, rows, columns)
 
 
-def _register_tiling(
-    problem: Problem,
-    runs: Runs,
-    rows: tuple[int, int, int],
-    columns: tuple[int, int, int],
-    k: int,
-) -> Tiling:
-    row_threads, row_vector, tile_m = rows
-    column_threads, column_vector, tile_n = columns
-    k_major = [run.widest_vector for run in runs[:2] if run.outer_major]
-    depth = min(*k_major, 4) if k_major else 1
-
-    matrix, within = np.divmod(np.arange(4 * WARP), row_threads * column_threads)
-    row = within // column_threads * row_vector
-    column = within % column_threads * column_vector
-
-    def access(
-        run: Run, outer: np.ndarray, inner: np.ndarray | int, vector: int, elements: int
-    ) -> tuple[Run, float, int]:
-        padded, each = run.best_padding(
-            lambda run: run.wavefronts(run.offsets(matrix, outer, inner), vector)
-        )
-        return padded, each * (elements // vector), elements // vector
-
+def _register_tiling(problem: Problem, runs: Runs, rows: _Deal, columns: _Deal) -> Tiling:
     a, b, c = runs
-    padded, wavefronts, accesses = zip(
-        access(a, row, 0, depth if a.outer_major else row_vector, tile_m * k),
-        access(b, column, 0, depth if b.outer_major else column_vector, tile_n * k),
-        access(c, row, column, column_vector, tile_m * tile_n),
+    k = problem.k_size
+    k_major = [run.widest_vector for run in (a, b) if run.outer_major]
+    depth = min(*k_major, 4) if k_major else 1
+    threads = rows.threads * columns.threads
+
+    matrix, within = np.divmod(np.arange(4 * WARP), threads)
+    row = within // columns.threads * rows.vector
+    column = within % columns.threads * columns.vector
+    a_vector = depth if a.outer_major else rows.vector
+    b_vector = depth if b.outer_major else columns.vector
+    padded, wavefronts = zip(
+        _padded(a, matrix, row, 0, a_vector),
+        _padded(b, matrix, column, 0, b_vector),
+        _padded(c, matrix, row, column, columns.vector),
         strict=True,
     )
+    sums, loaded = rows.share * columns.share, rows.share + columns.share
+    accesses = (rows.share * k // a_vector, columns.share * k // b_vector, sums // columns.vector)
+
     # Complex is four multiplications, and 64-bit arithmetic runs at half rate.
     per_term = {"complex64": 4, "complex128": 8, "float64": 2, "int64": 4, "uint64": 4}
-    arithmetic = tile_m * tile_n * k * per_term.get(problem.dtype, 1)
-    conversions = (tile_m + tile_n) * k + tile_m * tile_n if a.element_bytes < 4 else 0
-    tiles = {
-        "kRowThreads": row_threads,
-        "kColumnThreads": column_threads,
-        "kRowVector": row_vector,
-        "kColumnVector": column_vector,
-        "kDepthVector": depth,
-    }
-    instructions = arithmetic + conversions + sum(accesses) + 30
-    return Tiling(padded, False, tiles, row_threads * column_threads, instructions, sum(wavefronts))
-
-
-def _warp_tilings(problem: Problem, runs: Runs) -> Iterator[Tiling]:
-    for blocked in itertools.product((False, True), repeat=3):
-        yield _warp_tiling(problem, runs, *blocked)
-
-
-def _warp_tiling(
-    problem: Problem, runs: Runs, blocked_rows: bool, blocked_columns: bool, blocked_depth: bool
-) -> Tiling:
-    m, n, k = problem.m.size, problem.n.size, problem.k_size
-    row_slots, column_slots = ceil_div(m, 8), ceil_div(n, 8)
-    depth_slots = ceil_div(k, 4) if blocked_depth else k // 8 * 2 + min(k % 8, 2)
-
-    group, member = np.divmod(np.arange(WARP), 4)
-    row = np.minimum(group * (row_slots if blocked_rows else 1), m - 1)
-    column_step = column_slots if blocked_columns else 1
-    depth = np.minimum(member * (depth_slots if blocked_depth else 2), k - 1)
-
-    def access(
-        run: Run, outer: np.ndarray, inner: np.ndarray, paired: bool, elements: int
-    ) -> tuple[Run, float, int]:
-        vector = 2 if paired else 1
-        padded, each = run.best_padding(
-            lambda run: run.wavefronts(run.offsets(0 * outer, outer, inner), vector)
-        )
-        return padded, each * (elements // vector), elements // vector
-
-    a, b, c = runs
-    k_pairs = k % 2 == 0 and depth_slots % 2 == 0
-    b_column = np.minimum(group * column_step, n - 1)
-    c_column = np.minimum(2 * member * column_step, n - 1)
-    padded, wavefronts, accesses = zip(
-        access(a, row, depth, k_pairs and a.outer_major, row_slots * depth_slots),
-        access(b, b_column, depth, k_pairs and b.outer_major, column_slots * depth_slots),
-        access(c, row, c_column, n % 2 == 0 and not blocked_columns, 2 * row_slots * column_slots),
-        strict=True,
+    conversions = loaded * k + sums if a.element_bytes < 4 else 0
+    return Tiling(
+        padded,
+        tensor_cores=False,
+        tiles={
+            "kRowThreads": rows.threads,
+            "kColumnThreads": columns.threads,
+            "kRowVector": rows.vector,
+            "kColumnVector": columns.vector,
+            "kDepthVector": depth,
+        },
+        threads_per_matrix=threads,
+        instructions=sums * k * per_term.get(problem.dtype, 1) + conversions + sum(accesses) + 30,
+        wavefronts=float(np.dot(wavefronts, accesses)),
+        registers=14 + round(max(1, a.element_bytes // 4) * (1.2 * sums + 0.55 * loaded * (1 + depth))),
     )
-    products = ceil_div(row_slots, 2) * column_slots * ceil_div(depth_slots, 4)
-    tiles = {
-        "kBlockedRows": blocked_rows,
-        "kBlockedColumns": blocked_columns,
-        "kBlockedDepth": blocked_depth,
-    }
-    instructions = 2.5 * sum(accesses) + 8 * products + 20
-    return Tiling(padded, True, tiles, WARP, instructions, sum(wavefronts))
+
+
+class _LaneOrders(NamedTuple):
+    """Which of the axes are blocked: see ffi/kernels/tiny/lane_order.cuh."""
+
+    rows: bool
+    columns: bool
+    depth: bool
+
+    def config(self) -> dict[str, int]:
+        return {"kBlockedRows": self.rows, "kBlockedColumns": self.columns, "kBlockedDepth": self.depth}
+
+    def padded(
+        self, problem: Problem, runs: Runs, adjacent: int, vectors: tuple[int, int, int]
+    ) -> tuple[Runs, tuple[float, ...]]:
+        """The runs, and the wavefronts of one access to each. A lane has `adjacent` steps of k."""
+        m, n, k = problem.m.size, problem.n.size, problem.k_size
+        group, member = np.divmod(np.arange(WARP), 4)
+        column_step = ceil_div(n, 8) if self.columns else 1
+        row = np.minimum(group * (ceil_div(m, 8) if self.rows else 1), m - 1)
+        depth = np.minimum(member * (ceil_div(k, 4) if self.depth else adjacent), k - 1)
+        places = (
+            (row, depth),
+            (np.minimum(group * column_step, n - 1), depth),
+            (row, np.minimum(2 * member * column_step, n - 1)),
+        )
+        each = zip(runs, places, vectors, strict=True)
+        return tuple(zip(*(_padded(run, 0, *at, vector) for run, at, vector in each), strict=True))
+
+
+def _half_tiling(problem: Problem, runs: Runs, order: _LaneOrders) -> Tiling:
+    a, b, _ = runs
+    n, k = problem.n.size, problem.k_size
+    rows, columns = ceil_div(problem.m.size, 8), ceil_div(n, 8)
+    steps = ceil_div(k, 4) if order.depth else k // 8 * 2 + min(k % 8, 2)
+    k_pairs = k % 2 == 0 and steps % 2 == 0
+    vectors = (
+        2 if k_pairs and a.outer_major else 1,
+        2 if k_pairs and b.outer_major else 1,
+        2 if n % 2 == 0 and not order.columns else 1,
+    )
+    padded, wavefronts = order.padded(problem, runs, 2, vectors)
+    accesses = np.array([rows * steps, columns * steps, 2 * rows * columns]) // vectors
+    products = ceil_div(rows, 2) * columns * ceil_div(steps, 4)
+    return Tiling(
+        padded,
+        tensor_cores=True,
+        tiles=order.config(),
+        threads_per_matrix=WARP,
+        instructions=float(2.5 * accesses.sum() + 8 * products + 20),
+        wavefronts=float(np.dot(wavefronts, accesses)),
+        registers=24 + int(accesses.sum()) // 3,
+    )
+
+
+def _double_tilings(problem: Problem, runs: Runs, order: _LaneOrders) -> Iterator[Tiling]:
+    padded, wavefronts = order.padded(problem, runs, 1, (1, 1, 1))
+    parts = 2 if problem.dtype.startswith("complex") else 1
+    all_rows, all_columns = ceil_div(problem.m.size * parts, 16), ceil_div(problem.n.size, 8)
+    steps = ceil_div(problem.k_size, 4)
+    for row_warps, column_warps in itertools.product(range(1, 5), repeat=2):
+        rows, columns = all_rows // row_warps, all_columns // column_warps  # in mmas
+        if all_rows % row_warps or all_columns % column_warps or not 0 < 8 * rows * columns <= 96:
+            continue
+        accesses = np.array([rows * steps * 2 // parts, columns * steps, rows * columns * 4 // parts])
+        # In cycles of the scheduler that the warp is on.
+        multiplying = 16 * parts * rows * columns * steps
+        converting = 8 * parts * accesses.sum() if runs[0].element_bytes == 4 * parts else 0
+        yield Tiling(
+            padded,
+            tensor_cores=True,
+            tiles={**order.config(), "kRowWarps": row_warps, "kColumnWarps": column_warps},
+            threads_per_matrix=WARP * row_warps * column_warps,
+            instructions=float(0.6 * math.hypot(multiplying, converting) + 2 * accesses.sum() + 40),
+            wavefronts=float(np.dot(wavefronts, accesses)),
+            registers=36 + 8 * rows * columns + 4 * parts * (rows + columns),
+        )

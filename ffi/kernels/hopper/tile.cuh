@@ -23,12 +23,12 @@ struct Tile {
 template <class Config>
 struct Geometry {
   static constexpr int kABoxes = Config::kTileM / kBoxSide;
-  static constexpr int kBBoxes = Config::kTileN / kBoxSide;
+  static constexpr int kBBoxes = ceil_div(Config::kTileN, kBoxSide);
   static constexpr int kStageBytes = (kABoxes + kBBoxes) * kBoxBytes;
   static constexpr int kSlabs = Config::kTileM / kSlabRows / Config::kConsumers;
   static constexpr int kConsumerWarps = 4 * Config::kConsumers;
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
-  static_assert(Config::kTileN % kBoxSide == 0 && kSlabs > 0);
+  static_assert(Config::kTileN % 16 == 0 && Config::kTileN >= kBoxSide && kSlabs > 0);
   static_assert(Config::kClusterM == 1 || Config::kClusterN == 1,
                 "a multicast goes to the whole cluster, so it can share only one operand");
 

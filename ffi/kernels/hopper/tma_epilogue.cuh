@@ -6,26 +6,29 @@
 
 namespace jax_gemm {
 
-// Config also has Out and kStoreBuffers.
+// Config also has Out.
 template <class Config>
 class TmaEpilogue {
   using Out = typename Config::Out;
+  static constexpr int kBuffers = 2;  // more would cost the pipeline a stage
   static constexpr int kLineBytes = 128;
   static constexpr int kColumns = kLineBytes / sizeof(Out);
   static constexpr int kBufferBytes = kWarpRows * kLineBytes;
 
  public:
-  static constexpr int kWarpBytes = Config::kStoreBuffers * kBufferBytes;
+  static constexpr int kWarpBytes = kBuffers * kBufferBytes;
 
   explicit TmaEpilogue(const TensorMap& map) : map_(map) {}
 
   void store(const Tile& tile, int row, const typename Geometry<Config>::SlabSums& sums,
              u8* scratch) {
 #pragma unroll
-    for (int column = 0; column < Config::kTileN; column += kColumns) {
+    for (int next = 0; next < Config::kTileN; next += kColumns) {
+      // A last box that would overhang the tile moves back, and writes some columns again.
+      const int column = min(next, Config::kTileN - kColumns);
       u8* buffer = scratch + next_buffer_ * kBufferBytes;
-      next_buffer_ = (next_buffer_ + 1) % Config::kStoreBuffers;
-      wait_for_box_stores<Config::kStoreBuffers - 1>();
+      next_buffer_ = (next_buffer_ + 1) % kBuffers;
+      wait_for_box_stores<kBuffers - 1>();
       __syncwarp();
       stage(buffer, sums + column / 2);
       fence_for_copy_engine();

@@ -7,10 +7,11 @@
 namespace jax_gemm {
 
 // Layout describes a matrix as kLines lines of kLength elements.
-//   kOffset, kLinePitch, kMatrixPitch  its place in shared memory (bytes, elements, elements).
-//                                      Padding spreads threads over the banks.
-//   kShared  one matrix serves the whole batch.
-//   kDense   the matrices lie back to back in global memory, and move as 16-byte chunks.
+//   kOffset    the run's place in shared memory, in bytes.
+//   kPadEvery  a chunk of padding follows this many lines, or none if 0, to spread threads over
+//              the banks. It is a divisor or a multiple of kLines.
+//   kShared    one matrix serves the whole batch.
+//   kDense     the matrices lie back to back in global memory, and move as 16-byte chunks.
 // Otherwise Batch, Line and Element give the strides, kVector elements move at a time, and
 // neighbouring threads take neighbouring matrices if kBatchInnermost.
 template <class T, class Layout, int kMatrices, int kThreads>
@@ -19,9 +20,10 @@ class Run {
   Run(u64 first, int count) : first_(Layout::kShared ? 0 : first), count_(Layout::kShared ? 1 : count) {}
 
   T* at(int matrix, int line, int position) const {
-    return reinterpret_cast<T*>(shared_memory + Layout::kOffset + lead_bytes()) +
-           (Layout::kShared ? 0 : matrix * Layout::kMatrixPitch) + line * Layout::kLinePitch +
-           position;
+    if constexpr (Layout::kShared) matrix = 0;
+    const int bytes = Layout::kOffset + lead_bytes() + pads_before(matrix, line) * kChunkBytes;
+    return reinterpret_cast<T*>(shared_memory + bytes) + matrix * kElements +
+           line * Layout::kLength + position;
   }
 
   void start_load(const T* global) const {
@@ -63,9 +65,20 @@ class Run {
   static constexpr bool kWholeChunks = kMatrixBytes % kChunkBytes == 0;
   static constexpr bool kStartsOnChunk =
       !Layout::kDense || Layout::kShared || kMatrices * kMatrixBytes % kChunkBytes == 0;
-  static constexpr bool kPadded =
-      Layout::kLinePitch != Layout::kLength || Layout::kMatrixPitch != kElements;
-  static_assert(kWholeChunks || !kPadded, "padding would split a chunk");
+  static constexpr u32 kPadPeriodBytes = Layout::kPadEvery * Layout::kLength * sizeof(T);
+  static_assert(kPadPeriodBytes % kChunkBytes == 0 && (kWholeChunks || kPadPeriodBytes == 0),
+                "padding would split a chunk");
+
+  // Matrix and line stay apart, so that a constant line folds into the access's offset.
+  static u32 pads_before(u32 matrix, u32 line) {
+    if constexpr (Layout::kPadEvery == 0) {
+      return 0;
+    } else if constexpr (Layout::kPadEvery >= Layout::kLines) {
+      return matrix / (Layout::kPadEvery / Layout::kLines);
+    } else {
+      return matrix * (Layout::kLines / Layout::kPadEvery) + line / Layout::kPadEvery;
+    }
+  }
 
   // A run that starts inside a chunk keeps that misalignment in shared memory.
   int lead_bytes() const {
@@ -81,12 +94,7 @@ class Run {
       const int byte = (round * kThreads + threadIdx.x) * kChunkBytes;
       if (byte >= end) break;
       u8* shared = shared_memory + Layout::kOffset + byte;
-      if constexpr (kPadded) {
-        const u32 element = static_cast<u32>(byte) / u32{sizeof(T)};
-        const u32 within = element % kElements;
-        shared = reinterpret_cast<u8*>(
-            at(element / kElements, within / Layout::kLength, within % Layout::kLength));
-      }
+      if constexpr (kPadPeriodBytes > 0) shared += byte / kPadPeriodBytes * kChunkBytes;
       visit(shared, byte, kWholeChunks ? kChunkBytes : end - byte);
     }
   }
