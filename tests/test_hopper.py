@@ -53,7 +53,7 @@ def test_every_layout_and_type(dtype, out_dtype, transposed):
 @pytest.mark.parametrize("transposed", TRANSPOSES)
 @pytest.mark.parametrize("step", [1, 8])
 def test_just_under_and_over_a_tile(force_tiling, transposed, step):
-    force_tiling((128, 256), (2, 1))
+    force_tiling((128, 256, False), (2, 1))
     for m, n, k in itertools.product(*((side - step, side + step) for side in (128, 256, 64))):
         check_matmul("hopper", (m, k), (k, n), "float16", transposed)
 

@@ -59,4 +59,4 @@ def test_hopper_in_every_tiling(tile):
         tiling = hopper_tiling.Tiling(staged, device, n % 8 == 0, *tile, *cluster)
         registers = compile_cleanly(hopper.plan_tiling(tiling, repacks), device)
         # With fewer, the consumers would wait for ever for registers that the block does not own.
-        assert registers == 168 or tiling.consumers == 1
+        assert registers == 168

@@ -12,7 +12,7 @@
 namespace jax_gemm {
 
 // The two epilogues take different parameters, which only the preprocessor can choose between.
-extern "C" __global__ void __launch_bounds__((Config::kConsumers + 1) * kWarpgroupThreads, 1)
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
     jax_gemm_hopper(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
 #if ALIGNED_RESULT
                     const __grid_constant__ TensorMap c,

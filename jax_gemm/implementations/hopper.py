@@ -15,6 +15,7 @@ CAPABILITY = 90  # exactly: later architectures dropped wgmma
 
 # Coordinates and tile numbers are 32-bit, and a cluster's tile may overhang the edge.
 _MAX_EXTENT = 2**31 - 1024
+_THREADS = 3 * 128
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -64,12 +65,12 @@ def plan_tiling(tiling: Tiling, repacks: Mapping[int, Repack]) -> Plan:
             Words((*grid, *(axis.size for axis in batch), *[1] * unused)),
         ),
         blocks=tiling.clusters * tiling.cluster,
-        threads=128 * (tiling.consumers + 1),
+        threads=_THREADS,
         cluster=tiling.cluster,
         shared_bytes=tiling.shared_bytes,
     )
     summary = (
-        f"{tiling.tile_m}x{tiling.tile_n} tiles, {tiling.stages} stages, "
+        f"{tiling.tile_m}x{tiling.tile_n} tiles{' in turn' * tiling.ping_pong}, {tiling.stages} stages, "
         f"{tiling.cluster_m}x{tiling.cluster_n} clusters"
     )
     return Plan(launch, summary, repacks)
@@ -85,7 +86,7 @@ def _source(tiling: Tiling) -> str:
     config: dict[str, int | str] = {
         "kTileM": tiling.tile_m,
         "kTileN": tiling.tile_n,
-        "kConsumers": tiling.consumers,
+        "kPingPong": tiling.ping_pong,
         "kStages": tiling.stages,
         "kClusterM": tiling.cluster_m,
         "kClusterN": tiling.cluster_n,

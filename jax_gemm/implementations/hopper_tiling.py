@@ -11,19 +11,22 @@ from jax_gemm.problem import Problem, ceil_div
 BOX_SIDE = 64
 WARP_ROWS = 16
 _BOX_BYTES = BOX_SIDE * BOX_SIDE * 2
-_BARRIER_BYTES = 16  # a stage
+_BARRIER_BYTES = 16  # for each stage, and for the consumers' turns
+_CONSUMER_WARPS = 8
 _MAX_STAGES = 8
 
+# Rows, columns, and whether the consumers take alternate tiles. A thread holds at most 192 sums.
 TILES = (
-    *((128, width) for width in range(256, 63, -16)),
-    *((256, width) for width in (128, 96, 64)),
-    *((64, width) for width in (256, 192, 128, 64)),
+    *((128, width, False) for width in range(256, 63, -16)),
+    *((256, width, False) for width in (192, 160, 128, 96, 64)),
+    *((128, width, True) for width in range(192, 63, -16)),
+    *((64, width, True) for width in (256, 192, 128, 64)),
 )
 CLUSTERS = ((2, 1), (1, 2), (1, 1))
 
 # What one multiprocessor gets through in a cycle while all are busy.
 _PRODUCTS_PER_CYCLE = 4096
-_L2_BYTES_PER_CYCLE = 36
+_L2_BYTES_PER_CYCLE = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +36,9 @@ class Tiling:
     aligned_result: bool
     tile_m: int
     tile_n: int
+    ping_pong: bool
     cluster_m: int
     cluster_n: int
-
-    @property
-    def consumers(self) -> int:
-        return 1 if self.tile_m == 64 else 2
 
     @property
     def cluster(self) -> int:
@@ -78,7 +78,7 @@ class Tiling:
     def _scratch_bytes(self) -> int:
         unaligned = 8 * (512 + 8 * ELEMENTS[self.problem.out_dtype].bytes)
         per_warp = 2 * WARP_ROWS * 128 if self.aligned_result else unaligned
-        return 4 * self.consumers * per_warp
+        return _CONSUMER_WARPS * per_warp + _BARRIER_BYTES
 
     @property
     def stages(self) -> int:
@@ -98,8 +98,8 @@ class Tiling:
         k_block = max(multiply * (1 + 16 / self.tile_n), loaded / _L2_BYTES_PER_CYCLE)
         # An unaligned row takes as long to store whatever its length, up to 256 columns.
         epilogue = self.tile_m * (self.tile_n if self.aligned_result else 512) / 32
-        tile = self.k_blocks * (k_block + loaded / 1000) + epilogue + 300
-        return ceil_div(self.cluster_tiles, self.clusters) * tile + 500 * self.cluster
+        tile = self.k_blocks * k_block + (epilogue + 300) * (0.2 if self.ping_pong else 1)
+        return ceil_div(self.cluster_tiles, self.clusters) * tile + 500 * self.cluster + epilogue
 
 
 def tilings(problem: Problem, device: Device, aligned_result: bool) -> Iterator[Tiling]:

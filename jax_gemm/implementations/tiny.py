@@ -11,7 +11,7 @@ from jax_gemm.plan import MAX_BLOCKS, Kernel, Launch, Plan, Pointer, Words
 from jax_gemm.problem import Axis, Problem, ceil_div
 
 MAX_SIDE = 32
-_SPARE_REGISTERS = 24
+_SPARE_REGISTERS = 20
 
 
 def as_small_matrices(problem: Problem) -> Problem:

@@ -30,8 +30,10 @@ def tilings(problem: Problem, device: Device) -> Iterator[Tiling]:
     if problem.dtype in HALF_FLOATS:
         yield from (_half_tiling(problem, runs, order) for order in orders)
     elif problem.dtype in _WIDE_FLOATS and device.capability == 90:  # for its float64 rate
-        for order in orders:
-            yield from _double_tilings(problem, runs, order)
+        # complex128 has twice the time for each mma, so a closer fit gains it nothing.
+        forms = (False, True) if problem.dtype == "complex64" else (False,)
+        for order, interleaved in itertools.product(orders, forms):
+            yield from _double_tilings(problem, runs, order, interleaved)
 
 
 def _padded(
@@ -103,7 +105,7 @@ def _register_tiling(problem: Problem, runs: Runs, rows: _Deal, columns: _Deal) 
         threads_per_matrix=threads,
         instructions=sums * k * per_term.get(problem.dtype, 1) + conversions + sum(accesses) + 30,
         wavefronts=float(np.dot(wavefronts, accesses)),
-        registers=14 + round(max(1, a.element_bytes // 4) * (1.2 * sums + 0.55 * loaded * (1 + depth))),
+        registers=24 + round(max(1, a.element_bytes // 4) * (1.2 * sums + 0.55 * loaded * (1 + depth))),
     )
 
 
@@ -118,18 +120,31 @@ class _LaneOrders(NamedTuple):
         return {"kBlockedRows": self.rows, "kBlockedColumns": self.columns, "kBlockedDepth": self.depth}
 
     def padded(
-        self, problem: Problem, runs: Runs, adjacent: int, vectors: tuple[int, int, int]
+        self,
+        problem: Problem,
+        runs: Runs,
+        adjacent: int = 1,
+        vectors: tuple[int, int, int] = (1, 1, 1),
+        sharing: int = 1,
     ) -> tuple[Runs, tuple[float, ...]]:
-        """The runs, and the wavefronts of one access to each. A lane has `adjacent` steps of k."""
+        """The runs, and the wavefronts of one access to each.
+
+        A lane has `adjacent` steps of k, and `sharing` lanes each take a part of one element.
+        """
         m, n, k = problem.m.size, problem.n.size, problem.k_size
         group, member = np.divmod(np.arange(WARP), 4)
-        column_step = ceil_div(n, 8) if self.columns else 1
-        row = np.minimum(group * (ceil_div(m, 8) if self.rows else 1), m - 1)
-        depth = np.minimum(member * (ceil_div(k, 4) if self.depth else adjacent), k - 1)
+        row_step = ceil_div(m, 8) if self.rows else 1
+        column_step = ceil_div(n, 8 // sharing) if self.columns else 1
+        depth_step = ceil_div(k, 4 // sharing) if self.depth else adjacent
+        row = np.minimum(group * row_step, m - 1)
+        depth = np.minimum(member // sharing * depth_step, k - 1)
+        column = np.minimum(group // sharing * column_step, n - 1)
+        # Lanes that share an element reach it together, like one lane with a wider access.
+        distinct = np.tile(np.arange(0, WARP, sharing), sharing)
         places = (
-            (row, depth),
-            (np.minimum(group * column_step, n - 1), depth),
-            (row, np.minimum(2 * member * column_step, n - 1)),
+            (row[distinct], depth[distinct]),
+            (column[distinct], depth[distinct]),
+            (row, np.minimum(2 // sharing * member * column_step, n - 1)),
         )
         each = zip(runs, places, vectors, strict=True)
         return tuple(zip(*(_padded(run, 0, *at, vector) for run, at, vector in each), strict=True))
@@ -156,29 +171,37 @@ def _half_tiling(problem: Problem, runs: Runs, order: _LaneOrders) -> Tiling:
         threads_per_matrix=WARP,
         instructions=float(2.5 * accesses.sum() + 8 * products + 20),
         wavefronts=float(np.dot(wavefronts, accesses)),
-        registers=24 + int(accesses.sum()) // 3,
+        registers=34 + int(accesses.sum()) // 3,
     )
 
 
-def _double_tilings(problem: Problem, runs: Runs, order: _LaneOrders) -> Iterator[Tiling]:
-    padded, wavefronts = order.padded(problem, runs, 1, (1, 1, 1))
-    parts = 2 if problem.dtype.startswith("complex") else 1
-    all_rows, all_columns = ceil_div(problem.m.size * parts, 16), ceil_div(problem.n.size, 8)
-    steps = ceil_div(problem.k_size, 4)
+def _double_tilings(
+    problem: Problem, runs: Runs, order: _LaneOrders, interleaved: bool
+) -> Iterator[Tiling]:
+    is_complex = problem.dtype.startswith("complex")
+    sharing = 2 if interleaved else 1
+    stacking = 2 if is_complex and not interleaved else 1
+    padded, wavefronts = order.padded(problem, runs, sharing=sharing)
+    all_rows = ceil_div(problem.m.size * stacking, 16)
+    all_columns = ceil_div(problem.n.size * sharing, 8)
+    steps = ceil_div(problem.k_size * sharing, 4)
     for row_warps, column_warps in itertools.product(range(1, 5), repeat=2):
-        rows, columns = all_rows // row_warps, all_columns // column_warps  # in mmas
-        if all_rows % row_warps or all_columns % column_warps or not 0 < 8 * rows * columns <= 96:
+        rows, columns = ceil_div(all_rows, row_warps), ceil_div(all_columns, column_warps)
+        if rows * row_warps * columns * column_warps > all_rows * all_columns or rows * columns > 12:
             continue
-        accesses = np.array([rows * steps * 2 // parts, columns * steps, rows * columns * 4 // parts])
+        loads = np.array([rows * steps * 2 // stacking, columns * steps])
+        stores = rows * columns * (2 if is_complex else 4)
         # In cycles of the scheduler that the warp is on.
-        multiplying = 16 * parts * rows * columns * steps
-        converting = 8 * parts * accesses.sum() if runs[0].element_bytes == 4 * parts else 0
+        multiplying = 16 * stacking * rows * columns * steps
+        values = stacking * loads.sum() + 4 * rows * columns
+        converting = 8 * values if problem.dtype in ("float32", "complex64") else 0
+        split = {"kInterleaved": interleaved, "kRowWarps": row_warps, "kColumnWarps": column_warps}
         yield Tiling(
             padded,
             tensor_cores=True,
-            tiles={**order.config(), "kRowWarps": row_warps, "kColumnWarps": column_warps},
+            tiles={**order.config(), **split},
             threads_per_matrix=WARP * row_warps * column_warps,
-            instructions=float(0.6 * math.hypot(multiplying, converting) + 2 * accesses.sum() + 40),
-            wavefronts=float(np.dot(wavefronts, accesses)),
-            registers=36 + 8 * rows * columns + 4 * parts * (rows + columns),
+            instructions=float(0.45 * math.hypot(multiplying, converting) + 1.5 * (loads.sum() + stores) + 40),
+            wavefronts=float(np.dot(wavefronts, [*loads / sharing, stores])),
+            registers=32 + 8 * rows * columns + 4 * stacking * (rows + columns),
         )

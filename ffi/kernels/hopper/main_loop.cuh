@@ -1,5 +1,6 @@
-// The one Hopper main loop: persistent, with a producer warpgroup that loads and one or two
-// consumer warpgroups that multiply. A kernel family supplies three parts.
+// The one Hopper main loop: persistent, with a producer warpgroup that loads and two consumer
+// warpgroups that multiply. The consumers share each tile or, with kPingPong, take alternate tiles,
+// which hides the epilogue but halves the largest tile. A kernel family supplies three parts.
 //
 //   Scheduler  bool next(Tile&)  this block's next tile. The blocks of a cluster must get as many
 //                                tiles as each other, and equal k_blocks of at least 1.
@@ -9,7 +10,7 @@
 //              store(tile, row, sums, scratch)  called by a whole warp for its 16 rows of a slab
 //              finish()          before the warp exits
 //
-// Config: kTileM, kTileN, kConsumers, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor,
+// Config: kTileM, kTileN, kPingPong, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor,
 // kSharedBytes, and Wgmma, the instruction for this tile width, type and layout.
 #pragma once
 
@@ -29,8 +30,9 @@ void produce(Pipeline<Config> pipeline, Scheduler scheduler, const Loader& loade
 }
 
 template <class Config, int kSlabs, int kCount>
-void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, int first_slab,
+void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, int first_slab,
                    float (&sums)[kSlabs][kCount]) {
+  if constexpr (Config::kPingPong) pipeline.wait_for_turn(tile_number);
   int in_flight = 0;
 #pragma unroll 1
   for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {
@@ -54,6 +56,7 @@ void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, int first_slab,
     if (k_block > 0) pipeline.release(in_flight);
     in_flight = pipeline.stage();
   }
+  if constexpr (Config::kPingPong) pipeline.pass_turn(tile_number);
   wgmma_wait<0>();
   pin(sums);
   pipeline.release(in_flight);
@@ -63,10 +66,16 @@ template <class Config, class Scheduler, class Epilogue>
 void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, int warp,
              u8* scratch) {
   using Shape = Geometry<Config>;
-  const int first_slab = warp / 4 * Shape::kSlabs;
+  const int consumer = warp / 4;
+  const int first_slab = Config::kPingPong ? 0 : consumer * Shape::kSlabs;
   typename Shape::SlabSums sums[Shape::kSlabs] = {};
-  for (Tile tile; scheduler.next(tile);) {
-    multiply_tile(pipeline, tile.k_blocks, first_slab, sums);
+  Tile tile;
+  for (u32 number = 0; scheduler.next(tile); ++number) {
+    if (Config::kPingPong && number % kConsumers != consumer) {
+      pipeline.skip(tile.k_blocks);
+      continue;
+    }
+    multiply_tile(pipeline, tile.k_blocks, number, first_slab, sums);
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) {
       const int row = tile.row + (first_slab + slab) * kSlabRows + warp % 4 * kWarpRows;
@@ -81,7 +90,7 @@ void run_main_loop(const Scheduler& scheduler, const Loader& loader, const Epilo
   using Shape = Geometry<Config>;
   struct Storage {
     u8 stages[Config::kStages * Shape::kStageBytes];
-    u8 scratch[Shape::kConsumerWarps][Epilogue::kWarpBytes];
+    u8 scratch[4 * kConsumers][Epilogue::kWarpBytes];
     typename Pipeline<Config>::Barriers barriers;
   };
   static_assert(sizeof(Storage) == Config::kSharedBytes, "the planner sizes this differently");
@@ -96,12 +105,11 @@ void run_main_loop(const Scheduler& scheduler, const Loader& loader, const Epilo
   publish_barriers<Shape::kClusterSize>();
 
   // Three warpgroups start with 168 registers a thread, and the producer needs few of its own.
-  constexpr bool kMoveRegisters = Config::kConsumers == 2;
   if (warp < 4) {
-    if constexpr (kMoveRegisters) shrink_registers<40>();
+    shrink_registers<40>();
     if (warp == 0 && elect_one()) produce(pipeline, scheduler, loader);
   } else {
-    if constexpr (kMoveRegisters) grow_registers<232>();
+    grow_registers<232>();
     consume(pipeline, scheduler, epilogue, warp - 4, storage.scratch[warp - 4]);
   }
 }

@@ -13,6 +13,7 @@ class Pipeline {
  public:
   struct Barriers {
     Barrier full[Config::kStages], empty[Config::kStages];
+    Barrier turn[kConsumers];
   };
 
   Pipeline(u8* stages, Barriers& barriers) : stages_(shared_address(stages)), barriers_(barriers) {}
@@ -21,8 +22,9 @@ class Pipeline {
     for (int stage = 0; stage < Config::kStages; ++stage) {
       barriers_.full[stage].init(1);
       // A multicast overwrites the stage in every block, so all their warps must have let it go.
-      barriers_.empty[stage].init(Shape::kConsumerWarps * Shape::kClusterSize);
+      barriers_.empty[stage].init(4 * Shape::kConsumersATile * Shape::kClusterSize);
     }
+    for (Barrier& turn : barriers_.turn) turn.init(4);
   }
 
   int stage() const { return stage_; }
@@ -59,6 +61,22 @@ class Pipeline {
     } else {
       if (lane_index() < Shape::kClusterSize) barriers_.empty[stage].arrive_in(lane_index());
     }
+  }
+
+  // Ping-pong. A phase is one bit, so a consumer must not look at its stages until the other has
+  // seen all of its own fill. Taking turns also keeps one multiplying while the other stores.
+  void wait_for_turn(u32 tile_number) {
+    if (tile_number > 0) barriers_.turn[tile_number % 2].wait((tile_number - 1) / 2 % 2);
+  }
+
+  void pass_turn(u32 tile_number) {
+    if (lane_index() == 0) barriers_.turn[(tile_number + 1) % 2].arrive();
+  }
+
+  void skip(u32 stages) {
+    const u32 ahead = stage_ + stages;
+    stage_ = ahead % Config::kStages;
+    phase_ ^= ahead / Config::kStages % 2;
   }
 
  private:

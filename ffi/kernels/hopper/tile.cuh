@@ -5,6 +5,10 @@
 
 namespace jax_gemm {
 
+// Warpgroups that multiply. One more loads.
+constexpr int kConsumers = 2;
+constexpr int kBlockThreads = (kConsumers + 1) * kWarpgroupThreads;
+
 // Operands lie in shared memory as square boxes of 16-bit elements, each line one 128-byte swizzle.
 constexpr int kBoxSide = 64;
 constexpr int kBoxBytes = kBoxSide * kBoxSide * 2;
@@ -25,8 +29,8 @@ struct Geometry {
   static constexpr int kABoxes = Config::kTileM / kBoxSide;
   static constexpr int kBBoxes = ceil_div(Config::kTileN, kBoxSide);
   static constexpr int kStageBytes = (kABoxes + kBBoxes) * kBoxBytes;
-  static constexpr int kSlabs = Config::kTileM / kSlabRows / Config::kConsumers;
-  static constexpr int kConsumerWarps = 4 * Config::kConsumers;
+  static constexpr int kConsumersATile = Config::kPingPong ? 1 : kConsumers;
+  static constexpr int kSlabs = Config::kTileM / kSlabRows / kConsumersATile;  // a consumer's
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
   static_assert(Config::kTileN % 16 == 0 && Config::kTileN >= kBoxSide && kSlabs > 0);
   static_assert(Config::kClusterM == 1 || Config::kClusterN == 1,

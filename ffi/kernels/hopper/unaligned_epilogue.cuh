@@ -50,10 +50,10 @@ class UnalignedEpilogue {
         }
         __syncwarp();
         const int count = min(max(columns_left - first, 0), kColumns);
-#pragma unroll
-        for (int line = 0; line < 8; ++line) {
-          store_row(corner + (8 * half + line) * layout_.row_stride + first, staged + line * kPitch,
-                    8 * half + line < rows_left ? count : 0);
+        Out* target = corner + 8 * half * layout_.row_stride + first;
+#pragma unroll 4  // more would cost the largest tiles registers that they do not have
+        for (int line = 0; line < 8; ++line, target += layout_.row_stride) {
+          store_row(target, staged + line * kPitch, 8 * half + line < rows_left ? count : 0);
         }
       }
     }

@@ -6,45 +6,125 @@
 
 namespace jax_gemm {
 
-// Config::Tiles: kBlockedRows, kBlockedColumns, kBlockedDepth, and kRowWarps and kColumnWarps, the
-// warps that share a matrix.
+inline void mma(double (&d)[4], double a_top, double a_bottom, double b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a_top), "d"(a_bottom), "d"(b));
+}
+
+// On the integer pipe, which is the idle one.
+inline double negated_if(bool negate, double value) {
+  return __longlong_as_double(__double_as_longlong(value) ^ u64{negate} << 63);
+}
+
+// A form says how elements map to the real 16x8x4 mma: the slots of 8 rows in one, the lanes that
+// its columns and k spread over, what a lane loads, and where its results are among its four sums.
+template <class T>
+struct RealForm {
+  static constexpr int kRowSlots = 2, kColumnLanes = 8, kDepthLanes = 4;
+  using Value = double;
+
+  static Value left(const T* element) { return *element; }
+  static Value right(const T* element) { return *element; }
+  static void multiply(double (&sums)[4], const Value* a, Value b) { mma(sums, a[0], a[1], b); }
+  static T result(const double (&sums)[4], int row, int column) { return sums[2 * row + column]; }
+};
+
+// [re; im] = [re, -im; im, re] [re; im], in steps of 8x8x4 complex elements.
+template <class T>
+struct StackedComplexForm {
+  static constexpr int kRowSlots = 1, kColumnLanes = 8, kDepthLanes = 4;
+  using Value = Complex<double>;
+  using Part = decltype(T::re);
+
+  static Value left(const T* element) {
+    const T value = *element;
+    return {value.re, value.im};
+  }
+  static Value right(const T* element) { return left(element); }
+  static void multiply(double (&sums)[4], const Value* a, Value b) {
+    mma(sums, a->re, a->im, b.re);
+    mma(sums, negated_if(true, a->im), a->re, b.im);
+  }
+  static T result(const double (&sums)[4], int, int column) {
+    return {static_cast<Part>(sums[column]), static_cast<Part>(sums[2 + column])};
+  }
+};
+
+// [re, im] = [re, im] [re, im; -im, re], in steps of 16x4x2, which fit some sizes more closely.
+template <class T>
+struct InterleavedComplexForm {
+  static constexpr int kRowSlots = 2, kColumnLanes = 4, kDepthLanes = 2;
+  using Value = double;
+  using Part = decltype(T::re);
+
+  static bool odd_k() { return threadIdx.x % 2; }
+  static bool odd_column() { return threadIdx.x / 4 % 2; }
+
+  static Value left(const T* element) { return reinterpret_cast<const Part*>(element)[odd_k()]; }
+  static Value right(const T* element) {
+    const Part part = reinterpret_cast<const Part*>(element)[odd_k() != odd_column()];
+    return negated_if(odd_k() && !odd_column(), part);
+  }
+  static void multiply(double (&sums)[4], const Value* a, Value b) { mma(sums, a[0], a[1], b); }
+  static T result(const double (&sums)[4], int row, int) {
+    return {static_cast<Part>(sums[2 * row]), static_cast<Part>(sums[2 * row + 1])};
+  }
+};
+
+// Config::Tiles: kBlockedRows, kBlockedColumns, kBlockedDepth, kInterleaved, and kRowWarps and
+// kColumnWarps, the warps that share a matrix.
 template <class Config>
 class DoubleTiles {
  public:
   template <class A, class B, class C>
   static void multiply(const A& a, const B& b, const C& c, int count) {
     constexpr u32 kPerMatrix = Tiles::kRowWarps * Tiles::kColumnWarps;
+    constexpr int kResultsARow = Form::kColumnLanes / 4;
     const int group = threadIdx.x % 32 / 4;
     const int member = threadIdx.x % 4;
+    const int column_lane = group * Form::kColumnLanes / 8;
+    const int depth_lane = member * Form::kDepthLanes / 4;
 #pragma unroll 1
     for (u32 item = threadIdx.x / 32; item < count * kPerMatrix; item += Config::kThreads / 32) {
       const int matrix = item / kPerMatrix;
       const int row_slot = item % kPerMatrix / Tiles::kColumnWarps * kRowSlots;
       const int column_slot = item % Tiles::kColumnWarps * kColumnSlots;
 
-      double sums[kRowSlots / kSlotsAnMma][kColumnSlots][4] = {};
+      double sums[kRowSlots / Form::kRowSlots][kColumnSlots][4] = {};
 #pragma unroll
       for (int step = 0; step < Depth::kSlots; ++step) {
-        Wide left[kRowSlots], right[kColumnSlots];
-        load<Rows>(left, a, matrix, group, row_slot, member, step);
-        load<Columns>(right, b, matrix, group, column_slot, member, step);
+        // Rows and columns past the edge repeat the last, and are dropped. Past it in k, both
+        // operands must be zero: a stray NaN would spread.
+        const bool inside = Depth::exists(depth_lane, step);
+        const int k = Depth::index(depth_lane, step);
+        Value left[kRowSlots] = {};
 #pragma unroll
-        for (int i = 0; i < kRowSlots; i += kSlotsAnMma) {
+        for (int i = 0; i < kRowSlots; ++i) {
+          if (inside) left[i] = Form::left(a.element(matrix, Rows::clamped(group, row_slot + i), k));
+        }
 #pragma unroll
-          for (int j = 0; j < kColumnSlots; ++j) mma(sums[i / kSlotsAnMma][j], left + i, right[j]);
+        for (int j = 0; j < kColumnSlots; ++j) {
+          const int column = Columns::clamped(column_lane, column_slot + j);
+          const Value right = inside ? Form::right(b.element(matrix, column, k)) : Value{};
+#pragma unroll
+          for (int i = 0; i < kRowSlots; i += Form::kRowSlots) {
+            Form::multiply(sums[i / Form::kRowSlots][j], left + i, right);
+          }
         }
       }
 
 #pragma unroll
       for (int i = 0; i < kRowSlots; ++i) {
 #pragma unroll
-        for (int pair = 0; pair < 2 * kColumnSlots; ++pair) {
-          const int lane = 2 * member + pair % 2;
-          const int slot = column_slot + pair / 2;
-          const double* held = sums[i / kSlotsAnMma][pair / 2] + i % kSlotsAnMma * 2 + pair % 2;
-          if (Rows::exists(group, row_slot + i) && Columns::exists(lane, slot)) {
-            *c.at(matrix, Rows::index(group, row_slot + i), Columns::index(lane, slot)) =
-                rounded(held);
+        for (int held = 0; held < kResultsARow * kColumnSlots; ++held) {
+          const int j = held / kResultsARow;
+          const int lane = kResultsARow * member + held % kResultsARow;
+          if (Rows::exists(group, row_slot + i) && Columns::exists(lane, column_slot + j)) {
+            *c.at(matrix, Rows::index(group, row_slot + i), Columns::index(lane, column_slot + j)) =
+                Form::result(sums[i / Form::kRowSlots][j], i % Form::kRowSlots, held % kResultsARow);
           }
         }
       }
@@ -54,63 +134,27 @@ class DoubleTiles {
  private:
   using Tiles = typename Config::Tiles;
   using T = typename Config::In;
-  using Rows = LaneOrder<Config::kM, 8, 1, Tiles::kBlockedRows>;
-  using Columns = LaneOrder<Config::kN, 8, 1, Tiles::kBlockedColumns>;
-  using Depth = LaneOrder<Config::kK, 4, 1, Tiles::kBlockedDepth>;
 
-  static double to_double(double value) { return value; }
-  template <class Part>
-  static Complex<double> to_double(Complex<Part> value) {
-    return {value.re, value.im};
-  }
-  using Wide = decltype(to_double(T{}));
-  static constexpr bool kComplex = !kSame<Wide, double>;
-
-  // An mma has 16 rows: two slots of real rows, or the real and imaginary parts of one.
-  static constexpr int kSlotsAnMma = kComplex ? 1 : 2;
-  static constexpr int kRowSlots =
-      ceil_div(Rows::kSlots, Tiles::kRowWarps * kSlotsAnMma) * kSlotsAnMma;
-  static constexpr int kColumnSlots = ceil_div(Columns::kSlots, Tiles::kColumnWarps);
-
-  // Rows past the edge repeat the last, and are dropped. Steps of k past it must be zero.
-  template <class Side, int kCount, class Operand>
-  static void load(Wide (&values)[kCount], const Operand& operand, int matrix, int group,
-                   int first_slot, int member, int step) {
-#pragma unroll
-    for (int slot = 0; slot < kCount; ++slot) {
-      const T* address = operand.element(matrix, Side::clamped(group, first_slot + slot),
-                                         Depth::index(member, step));
-      values[slot] = to_double(Depth::exists(member, step) ? *address : T{});
-    }
-  }
-
-  static T rounded(const double* sums) {
-    if constexpr (kComplex) {
-      using Part = decltype(T::re);
-      return {static_cast<Part>(sums[0]), static_cast<Part>(sums[2])};
+  static auto choose_form() {
+    if constexpr (kSame<T, float> || kSame<T, double>) {
+      return RealForm<T>{};
+    } else if constexpr (Tiles::kInterleaved) {
+      return InterleavedComplexForm<T>{};
     } else {
-      return static_cast<T>(sums[0]);
+      return StackedComplexForm<T>{};
     }
   }
+  using Form = decltype(choose_form());
+  using Value = typename Form::Value;
 
-  static void mma(double (&d)[4], const double* a, double b) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
-        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
-        : "d"(a[0]), "d"(a[1]), "d"(b));
-  }
+  using Rows = LaneOrder<Config::kM, 8, 1, Tiles::kBlockedRows>;
+  using Columns = LaneOrder<Config::kN, Form::kColumnLanes, 1, Tiles::kBlockedColumns>;
+  using Depth = LaneOrder<Config::kK, Form::kDepthLanes, 1, Tiles::kBlockedDepth>;
 
-  // The real product [re, -im; im, re] [re; im].
-  static void mma(double (&d)[4], const Complex<double>* a, Complex<double> b) {
-    // Flipping the sign as an integer keeps the float64 pipe free.
-    const double minus_im = __longlong_as_double(__double_as_longlong(a->im) ^ u64{1} << 63);
-    asm volatile(
-        "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %4}, {%7, %8}, {%0, %1, %2, %3};"
-        : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
-        : "d"(a->re), "d"(a->im), "d"(minus_im), "d"(b.re), "d"(b.im));
-  }
+  // Of one warp.
+  static constexpr int kRowSlots =
+      ceil_div(Rows::kSlots, Tiles::kRowWarps * Form::kRowSlots) * Form::kRowSlots;
+  static constexpr int kColumnSlots = ceil_div(Columns::kSlots, Tiles::kColumnWarps);
 };
 
 }  // namespace jax_gemm
