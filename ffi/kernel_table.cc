@@ -34,11 +34,10 @@ CUmodule LoadModule(const Recipe& recipe, std::string_view cubin) {
   CUmodule module;
   const CUresult status = Cuda().cuModuleLoadData(&module, aligned_image.data());
   if (status == CUDA_SUCCESS) return module;
-  throw std::runtime_error(Concat("could not load a kernel compiled for sm_", recipe.capability,
-                                  " on a GPU of sm_",
-                                  DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-                                  DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-                                  ": ", Describe(status)));
+  throw std::runtime_error(Concat(
+      "could not load a kernel compiled for sm_", recipe.capability, " on a GPU of sm_",
+      DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+      DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR), ": ", Describe(status)));
 }
 
 void AllowAllSharedMemory(CUfunction function) {

@@ -16,7 +16,8 @@ struct Kernel {
 
 // Loads the cubin's one kernel on first use. It is never unloaded, because a CUDA graph may replay
 // it at any time. Safe from any thread.
-const Kernel& FindKernel(const ScopedContext& context, const Recipe& recipe, std::string_view cubin);
+const Kernel& FindKernel(const ScopedContext& context, const Recipe& recipe,
+                         std::string_view cubin);
 
 size_t LoadedKernelCount();
 

@@ -78,7 +78,7 @@ void EncodeTensorMap(const TensorMapArgument& map, void* address, CUtensorMap* e
             encoded, TensorMapType(map.element_bytes), map.rank, address, map.sizes.data(),
             map.byte_strides.data() + 1, map.box.data(), kEveryElement,
             CU_TENSOR_MAP_INTERLEAVE_NONE, TensorMapSwizzle(map.swizzle_bytes),
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "encode a tensor map");
 }
 
@@ -86,8 +86,16 @@ void Enqueue(const Recipe& recipe, const Kernel& kernel, void** parameters, CUst
   CUlaunchAttribute cluster{};
   cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
   cluster.value.clusterDim = {recipe.cluster, 1, 1};
-  const CUlaunchConfig config{recipe.blocks, 1, 1, recipe.threads, 1, 1, recipe.shared_bytes,
-                              stream, &cluster, recipe.cluster > 1 ? 1u : 0u};
+  const CUlaunchConfig config{recipe.blocks,
+                              1,
+                              1,
+                              recipe.threads,
+                              1,
+                              1,
+                              recipe.shared_bytes,
+                              stream,
+                              &cluster,
+                              recipe.cluster > 1 ? 1u : 0u};
   const CUresult status = Cuda().cuLaunchKernelEx(&config, kernel.function, parameters, nullptr);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error(Concat("could not launch ", recipe.blocks, " blocks of ",

@@ -45,7 +45,9 @@ class WordReader {
             known, ". Upgrade jax_gemm to run a program exported by a newer release");
   }
 
-  void ExpectEnd() const { Require(rest_.empty(), "the recipe has ", rest_.size(), " stray bytes"); }
+  void ExpectEnd() const {
+    Require(rest_.empty(), "the recipe has ", rest_.size(), " stray bytes");
+  }
 
  private:
   std::string_view rest_;

@@ -56,7 +56,9 @@ def lower_function(
     """Lowers `function` of `values`, which need not be the operands that `ctx` describes."""
     # The types were settled while tracing, perhaps under a setting that has since ended.
     with jax.enable_x64(True):
-        return mlir.lower_fun(function, multiple_results=False)(ctx.replace(avals_in=avals), *values)
+        return mlir.lower_fun(function, multiple_results=False)(
+            ctx.replace(avals_in=avals), *values
+        )
 
 
 def platforms(ctx: Any) -> Sequence[str]:
@@ -83,10 +85,9 @@ def may_be_sharded(ctx: Any) -> bool:
     )
 
 
-def producer(value: Any) -> tuple[str, Any] | None:
-    """The name of the MLIR operation that made `value`, and the operation. None for an argument."""
-    owner = value.owner
-    return None if isinstance(owner, mlir.ir.Block) else (owner.operation.name, owner.operation)
+def producer(value: Any) -> Any:
+    """The MLIR operation that made `value`, or None for an argument."""
+    return None if isinstance(value.owner, mlir.ir.Block) else value.owner.operation
 
 
 def static_shape(value: Any) -> tuple[int, ...] | None:
@@ -105,7 +106,7 @@ def kernel_seconds(run: Callable[[], object]) -> float:
     """
     from jax.experimental.mosaic.gpu import profiler
 
-    cupti = profiler.mosaic_gpu_lib._mosaic_gpu_ext  # type: ignore[attr-defined]
+    cupti = profiler.mosaic_gpu_lib._mosaic_gpu_ext
     cupti._cupti_init()
     try:
         run()

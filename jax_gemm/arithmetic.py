@@ -48,6 +48,12 @@ def _result_for(operands: str, out: np.dtype) -> str:
     return "float32" if operands in HALF_FLOATS and out.name != operands else operands
 
 
+def is_highest(precision: Any) -> bool:
+    if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
+        return lax.Precision.HIGHEST in precision
+    return bool(precision == lax.DotAlgorithmPreset.F32_F32_F32)
+
+
 def choose_arithmetic(
     lhs: np.dtype, rhs: np.dtype, out: np.dtype, precision: Any
 ) -> Arithmetic | str:

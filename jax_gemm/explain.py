@@ -64,7 +64,8 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
 
         # A new function each time, so that JAX never has its lowering cached.
         def call(traced: dict[int, Any]) -> Any:
-            args, kwargs = tree.unflatten([traced.get(at, leaf) for at, leaf in enumerate(leaves)])
+            merged = [traced.get(at, leaf) for at, leaf in enumerate(leaves)]
+            args, kwargs = jax.tree.unflatten(tree, merged)
             return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if _is_array(leaf)]
 
         platforms = ("cuda",) if discovery.target_override() else None

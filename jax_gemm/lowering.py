@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_gemm import _compat, planner
-from jax_gemm.arithmetic import Arithmetic, choose_arithmetic
+from jax_gemm.arithmetic import Arithmetic, choose_arithmetic, is_highest
 from jax_gemm.device import CPU, Device
 from jax_gemm.planner import Choice, Request
 from jax_gemm.problem import Axis, Problem
@@ -86,9 +86,7 @@ def _describe(aval: Any) -> str:
     return f"{aval.dtype.name}[{','.join(map(str, aval.shape))}]"
 
 
-def _as_native(
-    ctx: Any, operands: Sequence[Any], request: Request, params: Any
-) -> _Native | str:
+def _as_native(ctx: Any, operands: Sequence[Any], request: Request, params: Any) -> _Native | str:
     """The product for the planner, or why nothing but XLA can run it."""
     lhs, rhs = ctx.avals_in
     (out,) = ctx.avals_out
@@ -113,7 +111,8 @@ def _as_native(
     _, (lhs_batch, rhs_batch) = params["dimension_numbers"]
     views = (view_of(operands[0], lhs.shape, lhs_batch), view_of(operands[1], rhs.shape, rhs_batch))
     axes = _axes(lhs.shape, rhs.shape, out.shape, views, params)
-    problem = Problem.from_axes(axes, arithmetic.operands, arithmetic.result)
+    highest = is_highest(params["precision"])
+    problem = Problem.from_axes(axes, arithmetic.operands, arithmetic.result, highest)
     return _Native(views, arithmetic, problem, device)
 
 
@@ -130,7 +129,9 @@ def _usable_gpu(warn: bool) -> Device | str:
 
 @functools.cache
 def _warn_once(obstacle: str) -> None:
-    warnings.warn(f"jax_gemm leaves every product to XLA: {obstacle}.", RuntimeWarning, stacklevel=1)
+    warnings.warn(
+        f"jax_gemm leaves every product to XLA: {obstacle}.", RuntimeWarning, stacklevel=1
+    )
 
 
 def _axes(
@@ -145,12 +146,20 @@ def _axes(
     # dot_general's own order of result axes: batch, then those of lhs, then those of rhs.
     kept = [
         *((lhs_shape[i], a[i], b[j]) for i, j in zip(lhs_batch, rhs_batch, strict=True)),
-        *((size, a[i], 0) for i, size in enumerate(lhs_shape) if i not in (*lhs_batch, *lhs_summed)),
-        *((size, 0, b[j]) for j, size in enumerate(rhs_shape) if j not in (*rhs_batch, *rhs_summed)),
+        *(
+            (size, a[i], 0)
+            for i, size in enumerate(lhs_shape)
+            if i not in (*lhs_batch, *lhs_summed)
+        ),
+        *(
+            (size, 0, b[j])
+            for j, size in enumerate(rhs_shape)
+            if j not in (*rhs_batch, *rhs_summed)
+        ),
     ]
     c = row_major_strides(out_shape)
     return [
-        *(Axis(*kept[axis], stride) for axis, stride in zip(params["result_axes"], c, strict=True)),
+        *(Axis._make((*kept[i], step)) for i, step in zip(params["result_axes"], c, strict=True)),
         *(Axis(lhs_shape[i], a[i], b[j], 0) for i, j in zip(lhs_summed, rhs_summed, strict=True)),
     ]
 

@@ -5,7 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, Self
 
+from jax_gemm.elements import ELEMENTS
+
 Buffer = Literal["a", "b", "c"]
+BUFFERS: tuple[Buffer, ...] = ("a", "b", "c")
 
 
 class Axis(NamedTuple):
@@ -74,11 +77,14 @@ class Problem:
     k: tuple[Axis, ...]  # at least one
     dtype: str  # of both operands
     out_dtype: str  # the same, or float32 from a 16-bit float
+    highest: bool = False  # XLA would have to multiply float32 without TF32
     swapped: bool = False  # a is the call's second operand
 
     @classmethod
-    def from_axes(cls, axes: Sequence[Axis], dtype: str, out_dtype: str) -> Self:
-        return cls((), UNIT_AXIS, UNIT_AXIS, (), dtype, out_dtype).regrouped(axes)
+    def from_axes(
+        cls, axes: Sequence[Axis], dtype: str, out_dtype: str, highest: bool = False
+    ) -> Self:
+        return cls((), UNIT_AXIS, UNIT_AXIS, (), dtype, out_dtype, highest).regrouped(axes)
 
     def regrouped(
         self,
@@ -117,6 +123,17 @@ class Problem:
     @property
     def k_size(self) -> int:
         return total_size(self.k)
+
+    def element_bytes(self, buffer: Buffer) -> int:
+        return ELEMENTS[self.out_dtype if buffer == "c" else self.dtype].bytes
+
+    def buffer_bytes(self, buffer: Buffer) -> int:
+        return total_size(x for x in self.axes if x.stride(buffer)) * self.element_bytes(buffer)
+
+    @property
+    def bytes(self) -> int:
+        """Each operand read once, and the result written once."""
+        return sum(map(self.buffer_bytes, BUFFERS))
 
     def position(self, buffer: Buffer) -> int:
         """The buffer's place in the custom call: the operands, then the result."""

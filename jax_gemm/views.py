@@ -18,7 +18,7 @@ def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def view_of(value: Any, shape: Sequence[int], batch_axes: Collection[int]) -> View:
-    """Only a broadcast along `batch_axes` is seen through: no kernel wants a stride of 0 elsewhere."""
+    """Sees through a broadcast only along `batch_axes`: kernels want no other stride of 0."""
     source_shape = tuple(shape)
     # Where each axis of the operand is in `value`, if it has more than one element there.
     places = {axis: axis for axis, size in enumerate(shape) if size > 1}
@@ -37,7 +37,8 @@ def _step_back(
     value: Any, shape: tuple[int, ...]
 ) -> tuple[Any, tuple[int, ...], dict[int, int]] | None:
     """The value that `value` rearranges, its shape, and where each axis that it had came from."""
-    name, operation = _compat.producer(value) or ("", None)
+    operation = _compat.producer(value)
+    name = None if operation is None else operation.name
     if name not in ("stablehlo.transpose", "stablehlo.broadcast_in_dim", "stablehlo.reshape"):
         return None
     earlier = operation.operands[0]

@@ -64,7 +64,8 @@ def test_a_changed_header_is_compiled_again(folder, compilations, monkeypatch, t
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:999], lambda data: data[:99] + b"??" + data[101:]]
+    "damage",
+    [lambda data: b"", lambda data: data[:999], lambda data: data[:99] + b"??" + data[101:]],
 )
 def test_a_damaged_entry_is_replaced(folder, compilations, damage):
     good = fetch()
@@ -100,5 +101,7 @@ def test_eight_processes_share_an_empty_cache(folder):
         print(compiler.cubin({KERNEL!r}).hex())
     """
     processes = [start_python(code, JAX_PLATFORMS="cpu") for _ in range(8)]
-    assert {finish(each).strip() for each in processes} == {compiler.compile_kernel(KERNEL).cubin.hex()}
+    assert {finish(each).strip() for each in processes} == {
+        compiler.compile_kernel(KERNEL).cubin.hex()
+    }
     assert len(entries(folder)) == 1

@@ -151,7 +151,7 @@ def test_no_hidden_tf32(implementation):
 
 
 @each_implementation_and_dtype(FLOATS[:4])
-@pytest.mark.parametrize("side", [5, 19])
+@pytest.mark.parametrize("side", [5, 27])
 def test_special_values_stay_where_ieee_puts_them(implementation, dtype, side):
     largest = float(jnp.finfo(dtype).max)
     a, b = np.zeros((2, 3, side, side))
@@ -199,7 +199,12 @@ def test_eight_bit_floats(implementation, dtype):
         ("xk,kn->xn", {"x": 2**26 + 32, "k": 32, "n": 8}),
         ("xmk,kn->xmn", {"x": 2**23 + 1, "m": 8, "k": 8, "n": 32}),
     ],
-    ids=["rows-past-65535-tiles", "columns-past-65535-tiles", "input-past-2^31", "result-past-2^31"],
+    ids=[
+        "rows-past-65535-tiles",
+        "columns-past-65535-tiles",
+        "input-past-2^31",
+        "result-past-2^31",
+    ],
 )
 def test_huge_axes(implementation, subscripts, sizes):
     """The first operand repeats along x with a prime period, so NumPy need only do one period."""

@@ -14,16 +14,22 @@ def test_lists_each_product_with_its_reason(target, monkeypatch):
 
     stack, odd = spec("complex64", 2**20, 2, 2), spec("float16", 100, 100)
     lines = str(jax_gemm.explain(model)(stack, {"w": odd}, name="hopper")).splitlines()
-    assert lines[0] == "1. complex64[1048576,2,2] by complex64[1048576,2,2] -> complex64[1048576,2,2]"
+    assert (
+        lines[0] == "1. complex64[1048576,2,2] by complex64[1048576,2,2] -> complex64[1048576,2,2]"
+    )
     assert lines[1].startswith("   tiny (")
     assert lines[2].startswith("2. float16[100,100]")
-    assert lines[3].endswith("copies the first operand; copies the second operand): asked for by name")
+    assert lines[3].endswith(
+        "copies the first operand; copies the second operand): asked for by name"
+    )
 
 
 def test_sees_a_function_that_was_already_compiled_and_leaves_it_alone():
     product, x = jax.jit(matmul_on("native")), jnp.ones((2, 2))
     for _ in range(2):
-        assert [each.implementation for each in jax_gemm.explain(product)(x, x).products] == ["host"]
+        assert [each.implementation for each in jax_gemm.explain(product)(x, x).products] == [
+            "host"
+        ]
         assert "jax_gemm_host" in product.lower(x, x).compile().as_text()
 
 

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 from support import check_einsum, check_matmul, matmul_on
 
-import jax_gemm
 from jax_gemm.implementations import hopper, hopper_tiling
-from jax_gemm.runtime.extension import native
+from jax_gemm.runtime import discovery
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
@@ -22,9 +21,9 @@ TRANSPOSES = ("", "a", "b", "ab")
 def force_tiling(monkeypatch):
     """On six multiprocessors, so that even a small product gives each block several tiles."""
 
-    def force(tile, cluster):
+    def force(tile, cluster, multiprocessors=6):
         def forced(problem, device, aligned_result):
-            few = dataclasses.replace(device, multiprocessors=6)
+            few = dataclasses.replace(device, multiprocessors=multiprocessors)
             return hopper_tiling.Tiling(problem, few, aligned_result, *tile, *cluster)
 
         monkeypatch.setattr(hopper, "best_tiling", forced)
@@ -87,24 +86,13 @@ def test_a_tail_in_k_does_not_read_the_next_matrix():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("n", [4352, 4351])
-def test_a_multicast_product_repeats_bit_for_bit(n):
+@pytest.mark.parametrize(("n", "tile"), [(4352, (128, 256, False)), (4351, (128, 192, True))])
+def test_a_multicast_product_repeats_bit_for_bit(force_tiling, n, tile):
+    force_tiling(tile, (2, 1), multiprocessors=discovery.find_gpu().multiprocessors)
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal(shape).astype(jnp.bfloat16) for shape in ((2304, 520), (520, n)))
     matmul = matmul_on("hopper")
-    assert "1x1 clusters" not in jax_gemm.explain(matmul)(a, b).products[0].details
-
-    @jax.jit
-    def differences(a, b):
-        first = matmul(a, b)
-
-        def repeat(_, carry):
-            # The barrier keeps XLA from hoisting the product out of the loop.
-            a, count = jax.lax.optimization_barrier(carry)
-            return a, count + (matmul(a, b) != first).any()
-
-        return jax.lax.fori_loop(0, 1000, repeat, (a, 0))[1]
-
-    before = native.launch_count()
-    assert differences(a, b) == 0
-    assert native.launch_count() - before >= 2
+    a, b = jnp.asarray(a), jnp.asarray(b)
+    first = matmul(a, b)
+    differs = jax.jit(lambda a, b, first: (matmul(a, b) != first).any())
+    assert not any(jax.device_get([differs(a, b, first) for _ in range(1000)]))

@@ -1,4 +1,4 @@
-"""Every kernel family compiles for every architecture it supports, and the tuned ones never spill."""
+"""Every kernel family compiles for every architecture that it supports, without spills."""
 
 import re
 
@@ -39,7 +39,7 @@ def test_portable_kernels_in_every_type(dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_tiny_across_sizes(dtype):
     device = TARGETS["sm_90"]
-    for sides in [(2, 2, 2), (8, 8, 8), (17, 17, 17), (24, 24, 24), (32, 2, 32), (29, 32, 3)]:
+    for sides in [(2, 2, 2), (8, 8, 8), (17, 17, 17), (25, 25, 25), (32, 2, 32), (29, 32, 3)]:
         compile_cleanly(tiny.plan(dense_problem(dtype, *sides, 999), device), device)
 
 

@@ -39,7 +39,8 @@ def exact(a, b):
 
 @pytest.mark.heavy
 @each_implementation(KERNELS)
-def test_the_first_product_of_a_process_is_captured(implementation):
+def test_a_new_process_captures_its_first_program(implementation):
+    """XLA may run a graph's operations once by themselves, then captures, then only replays."""
     output = run_python(f"""
         import jax, numpy as np, jax_gemm
         from jax_gemm.runtime.extension import native
@@ -50,11 +51,18 @@ def test_the_first_product_of_a_process_is_captured(implementation):
             return a
 
         for batch in (1, 2):
-            a, b = np.ones((batch, 32, 32), "float16"), np.full((batch, 32, 32), 0.5, "float16")
-            result = np.asarray(jax.jit(twice, compiler_options={IN_A_GRAPH!r})(a, b))
-            print((result == 256).all(), native.capture_count() == native.launch_count() >= 2 * batch)
+            program = jax.jit(twice, compiler_options={IN_A_GRAPH!r})
+            launches, captures = native.launch_count(), native.capture_count()
+            b = np.full((batch, 32, 32), 0.5, "float16")
+            for value in range(1, 7):
+                assert (np.asarray(program(np.full_like(b, value), b)) == 256 * value).all()
+            print(native.capture_count() - captures, native.launch_count() - launches)
     """)
-    assert output.split() == ["True"] * 4
+    counts = [tuple(map(int, line.split())) for line in output.splitlines()]
+    assert len(counts) == 2
+    for captured, launched in counts:
+        assert captured >= 2
+        assert launched <= captured + 2
 
 
 @each_implementation(KERNELS)
@@ -137,7 +145,7 @@ def test_a_cubin_for_another_gpu_is_an_exception_that_the_process_survives():
 
 def test_the_launcher_checks_the_real_buffers(monkeypatch):
     monkeypatch.setattr("jax_gemm.runtime.custom_call._buffer_type", lambda _: (11, 128))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="buffer 0 has 64 bytes.* says 128"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"buffer 0 has 64 bytes.* says 128"):
         launch_naive(discovery.find_gpu())
 
 

@@ -105,7 +105,7 @@ def test_a_name_that_cannot_run_says_why_and_which_can(name, operand, message):
 
 
 def test_a_kernel_named_on_the_cpu_raises():
-    with pytest.raises(ValueError, match="needs a CUDA GPU. These can: 'host', 'xla'"):
+    with pytest.raises(ValueError, match=r"needs a CUDA GPU. These can: 'host', 'xla'"):
         matmul_on("tiny")(jnp.ones(2), jnp.ones(2))
 
 
@@ -148,7 +148,9 @@ def test_an_export_for_several_platforms_goes_to_xla():
 def test_an_exported_custom_call_runs():
     a = integers((4, 3, 3), "float32")
     checks = [jax.export.DisabledSafetyCheck.custom_call("jax_gemm_host")]
-    export = jax.export.export(jax.jit(matmul_on("host")), platforms=["cpu"], disabled_checks=checks)
+    export = jax.export.export(
+        jax.jit(matmul_on("host")), platforms=["cpu"], disabled_checks=checks
+    )
     assert_same(export(a, a).call(a, a), a @ a)
 
 

@@ -37,7 +37,10 @@ def test_batch_on_any_axis_or_one_operand(dtype, subscripts):
 @pytest.mark.parametrize(("m", "n", "k"), [(17, 31, 9), (32, 18, 30)])
 @pytest.mark.parametrize(
     "dtype",
-    ["bfloat16", *(pytest.param(each, marks=pytest.mark.hopper) for each in ("float32", "complex64"))],
+    [
+        "bfloat16",
+        *(pytest.param(each, marks=pytest.mark.hopper) for each in ("float32", "complex64")),
+    ],
 )
 def test_every_lane_order_on_tensor_cores(monkeypatch, dtype, order, m, n, k):
     def forced(problem, device):

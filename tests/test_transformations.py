@@ -27,7 +27,9 @@ def squared(matmul):
 
 def scanned(matmul):
     def run(a, b):
-        return jax.lax.scan(lambda total, x: (total + matmul(x, b[0]).sum(), matmul(x, b[1])), a[0, 0, 0], a)
+        return jax.lax.scan(
+            lambda total, x: (total + matmul(x, b[0]).sum(), matmul(x, b[1])), a[0, 0, 0], a
+        )
 
     return run
 

@@ -44,14 +44,18 @@ def test_promotion(lhs):
 
 
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
-@pytest.mark.parametrize("dtype", ["bool", "int8", "int32", "float16", "bfloat16", "float64", "complex64"])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "int32", "float16", "bfloat16", "float64", "complex64"]
+)
 def test_preferred_element_type(dtype):
     a, b = integers((2, 3), dtype), integers((3, 2), dtype, 1)
     for preferred in ("int8", "int64", "float16", "bfloat16", "float32", "complex128"):
         assert_twin("matmul", a, b, preferred_element_type=preferred)
 
 
-@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2fnuz", "float4_e2m1fn", "int4", "uint4"])
+@pytest.mark.parametrize(
+    "dtype", ["float8_e4m3fn", "float8_e5m2fnuz", "float4_e2m1fn", "int4", "uint4"]
+)
 def test_types_narrower_than_a_byte_or_half(dtype):
     a, b = (x.astype(jnp.dtype(dtype)) for x in (np.eye(3)[:2] * 2, np.arange(6).reshape(3, 2) % 4))
     expected = (np.arange(4).reshape(2, 2) * 2).astype(jnp.dtype(dtype))
@@ -60,14 +64,16 @@ def test_types_narrower_than_a_byte_or_half(dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_rounding_to_16_bits(dtype):
-    """Every finite value, scaled to fall between values, under the smallest and over the largest."""
+    """Every finite value, scaled to fall between values, under the least and over the largest."""
     values = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype))
     values = values[np.isfinite(values.astype(np.float32))]
     if dtype == "bfloat16":  # the CPU flushes float32's subnormals
         values = values[abs(values.astype(np.float32)) > 1e-30]
     scales = np.array([1, 1.5, 0.3125, 1.0078125], jnp.dtype(dtype))
     with np.errstate(over="ignore"):
-        expected = np.outer(values.astype(np.float32), scales.astype(np.float32)).astype(values.dtype)
+        expected = np.outer(values.astype(np.float32), scales.astype(np.float32)).astype(
+            values.dtype
+        )
     assert_same(matmul_on("host")(values[:, None], scales[None]), expected)
 
 
@@ -106,7 +112,8 @@ def test_einsum_forms(arguments, options):
 
 
 @pytest.mark.parametrize(
-    "dimensions", [[[[1], [0]], [[], []]], ((1, 0), ((), ())), ((range(1, 2), np.array([0])), ((), ()))]
+    "dimensions",
+    [[[[1], [0]], [[], []]], ((1, 0), ((), ())), ((range(1, 2), np.array([0])), ((), ()))],
 )
 def test_dimension_numbers_in_any_container(dimensions):
     assert assert_twin("dot_general", X, Y, dimensions, ["high", "highest"]) is not None

@@ -80,12 +80,13 @@ def _sample(workload: Workload, a: jax.Array, b: jax.Array, c: jax.Array) -> Any
 def is_correct(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
     """Whether each element is within the rounding of its sum, and of itself, of float64's."""
     out_epsilon = float(jnp.finfo(c.dtype).eps)
+    least = float(jnp.finfo(c.dtype).smallest_subnormal)
     sum_epsilon = min(out_epsilon, 2.0**-23)
     wide = np.complex128 if np.iscomplexobj(c) else np.float64
     a, b, c = (x.astype(wide) for x in (a, b, c))
     exact = a @ b
-    bound = (a.shape[-1] + 2) * sum_epsilon * (abs(a) @ abs(b)) + out_epsilon * abs(exact)
-    return bool((abs(c - exact) <= bound + 2.0**-24 * (out_epsilon > sum_epsilon)).all())
+    in_sum = (a.shape[-1] + 2) * sum_epsilon * (np.abs(a) @ np.abs(b))
+    return bool((np.abs(c - exact) <= in_sum + out_epsilon * np.abs(exact) + least).all())
 
 
 def prepare(workload: Workload) -> Prepared:
@@ -124,7 +125,9 @@ def measure(prepared: Prepared, rounds: int) -> Result:
             prepared.make_operands(_pool(workload.dtype), 1009 * seed) for seed in range(set_count)
         ]
         first = operand_sets[0]
-        correct = is_correct(*jax.device_get(prepared.sample(*first, prepared.functions[0](*first))))
+        correct = is_correct(
+            *jax.device_get(prepared.sample(*first, prepared.functions[0](*first)))
+        )
 
         def cycling(function: Callable[..., jax.Array]) -> timing.Call:
             operands = itertools.cycle(operand_sets)

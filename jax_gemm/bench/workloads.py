@@ -63,8 +63,9 @@ class Workload:
 
     def shrunk(self) -> "Workload":
         """Small enough for the `host` loops, which stand in where there is no GPU."""
-        sides = {side: min(getattr(self, side), 64) for side in "mnk"}
-        return dataclasses.replace(self, implementation="host", batch=min(self.batch, 16), **sides)
+        m, n, k = (min(side, 64) for side in (self.m, self.n, self.k))
+        batch = min(self.batch, 16)
+        return dataclasses.replace(self, implementation="host", m=m, n=n, k=k, batch=batch)
 
 
 def _tiny(dtype: str, side: int, log2_batch: int, precision: str | None = None) -> Workload:

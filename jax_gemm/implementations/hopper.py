@@ -34,6 +34,19 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
+    """On aligned rows XLA is as fast as we are, and can fuse. On others it cannot use TMA."""
+    staged, repacks = layout.stage(problem)
+    m, n, k = staged.m.size, staged.n.size, staged.k_size
+    outputs = staged.batch_size * m * n
+    # Padding must be a small part of the work, and the tiles must fill the GPU if K is long.
+    large = min(m, n) >= 256 and k >= 128 and outputs * k >= 2**27
+    if not large or (outputs < 2**20 and k > 8 * min(m, n)) or staged.position("c") in repacks:
+        return None
+    unaligned = [repack.line_length for repack in repacks.values() if repack.line_length % 8]
+    if len(unaligned) == 2 or any(length % 2 for length in unaligned):
+        return "XLA is 2 to 4 times off the hardware limit on operands with unaligned rows"
+    if n % 2 and k <= 1024:
+        return "XLA is slower to store a result with unaligned rows"
     return None
 
 
@@ -69,8 +82,9 @@ def plan_tiling(tiling: Tiling, repacks: Mapping[int, Repack]) -> Plan:
         cluster=tiling.cluster,
         shared_bytes=tiling.shared_bytes,
     )
+    turns = " in ping-pong" if tiling.ping_pong else ""
     summary = (
-        f"{tiling.tile_m}x{tiling.tile_n} tiles{' in turn' * tiling.ping_pong}, {tiling.stages} stages, "
+        f"{tiling.tile_m}x{tiling.tile_n} tiles{turns}, {tiling.stages} stages, "
         f"{tiling.cluster_m}x{tiling.cluster_n} clusters"
     )
     return Plan(launch, summary, repacks)
@@ -98,8 +112,7 @@ def _source(tiling: Tiling) -> str:
         "kBBatchMask": batch_mask("b"),
         "Wgmma": "TileWgmma",
     }
-    preamble = (
-        f"#define ALIGNED_RESULT {int(tiling.aligned_result)}\n"
-        + wgmma_struct(problem.dtype, tiling.tile_n, a_k_major, b_k_major)
+    preamble = f"#define ALIGNED_RESULT {int(tiling.aligned_result)}\n" + wgmma_struct(
+        problem.dtype, tiling.tile_n, a_k_major, b_k_major
     )
     return kernel_source("hopper.cuh", problem, config, preamble)

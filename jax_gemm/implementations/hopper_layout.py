@@ -4,17 +4,12 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from jax_gemm.elements import ELEMENTS
 from jax_gemm.plan import Repack, TensorMap
-from jax_gemm.problem import Axis, Buffer, Problem, merge_axes, round_up, total_size, walk
+from jax_gemm.problem import BUFFERS, Axis, Buffer, Problem, merge_axes, round_up, total_size, walk
 
 MAX_BATCH_AXES = 3
 _ALIGNMENT_BYTES = 16
 _SWIZZLE_BYTES = 128
-
-
-def element_bytes(problem: Problem, buffer: Buffer) -> int:
-    return ELEMENTS[problem.out_dtype if buffer == "c" else problem.dtype].bytes
 
 
 def matrix_axes(problem: Problem, buffer: Buffer) -> tuple[Axis, Axis]:
@@ -41,13 +36,13 @@ def is_mappable(problem: Problem, buffer: Buffer) -> bool:
     contiguous, other = matrix_axes(problem, buffer)
     strides = [axis.stride(buffer) for axis in (other, *problem.batch) if axis.size > 1]
     return (contiguous.size == 1 or contiguous.stride(buffer) == 1) and all(
-        stride * element_bytes(problem, buffer) % _ALIGNMENT_BYTES == 0 for stride in strides
+        stride * problem.element_bytes(buffer) % _ALIGNMENT_BYTES == 0 for stride in strides
     )
 
 
 def tensor_map(problem: Problem, buffer: Buffer, box_lines: int) -> TensorMap:
     """A map whose boxes are `box_lines` lines of one swizzle each."""
-    size = element_bytes(problem, buffer)
+    size = problem.element_bytes(buffer)
     contiguous, other = matrix_axes(problem, buffer)
     present = [(axis.size, axis.stride(buffer)) for axis in (other, *reversed(problem.batch))]
     # An axis that the buffer lacks is only ever read at index 0, but needs a legal stride.
@@ -72,12 +67,11 @@ def stage(problem: Problem) -> tuple[Problem, dict[int, Repack]]:
     if too_many:
         batch = sorted(problem.batch, key=lambda axis: (axis.a > 0, axis.b > 0))
         problem = dataclasses.replace(problem, batch=tuple(batch))
-    larger: Buffer = "a" if _elements(problem, "a") >= _elements(problem, "b") else "b"
+    larger = max(BUFFERS[:2], key=problem.buffer_bytes)
     k = sorted(problem.k, key=lambda axis: -axis.stride(larger))
     problem = dataclasses.replace(problem, k=tuple(k))
 
-    buffers: tuple[Buffer, ...] = ("a", "b", "c")
-    for buffer in buffers:
+    for buffer in BUFFERS:
         usable = problem.n.c <= 1 if buffer == "c" else is_mappable(problem, buffer)
         if too_many or not usable:
             problem, repacks[problem.position(buffer)] = _repack(problem, buffer)
@@ -85,10 +79,6 @@ def stage(problem: Problem) -> tuple[Problem, dict[int, Repack]]:
     (merged_k,) = merge_axes(problem.k) or problem.k
     batch_axes = tuple(merge_axes(problem.batch))
     return dataclasses.replace(problem, batch=batch_axes, k=(merged_k,)), repacks
-
-
-def _elements(problem: Problem, buffer: Buffer) -> int:
-    return total_size(axis for axis in problem.axes if axis.stride(buffer))
 
 
 def _line_pitch(length: int, size: int) -> int:
@@ -104,7 +94,7 @@ def _lines(problem: Problem, buffer: Buffer) -> tuple[Sequence[Axis], Sequence[A
     outer = [problem.m if buffer == "a" else problem.n]
     k_innermost = min(axis.stride(buffer) for axis in problem.k) < outer[0].stride(buffer)
     options = [(outer, problem.k), (problem.k, outer)][:: 1 if k_innermost else -1]
-    size = element_bytes(problem, buffer)
+    size = problem.element_bytes(buffer)
     pitched = [(lines, line, _line_pitch(total_size(line), size)) for lines, line in options]
     # Keep the orientation, unless padding its lines would more than double them.
     return min(pitched, key=lambda option: max(2, option[2] / total_size(option[1])))

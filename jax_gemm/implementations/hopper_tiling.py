@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 
 from jax_gemm.device import Device
-from jax_gemm.elements import ELEMENTS
-from jax_gemm.problem import Problem, ceil_div
+from jax_gemm.implementations import hopper_layout as layout
+from jax_gemm.problem import Buffer, Problem, ceil_div, round_up
 
 BOX_SIDE = 64
 WARP_ROWS = 16
@@ -24,9 +24,8 @@ TILES = (
 )
 CLUSTERS = ((2, 1), (1, 2), (1, 1))
 
-# What one multiprocessor gets through in a cycle while all are busy.
-_PRODUCTS_PER_CYCLE = 4096
-_L2_BYTES_PER_CYCLE = 60
+_PRODUCTS_PER_CYCLE = 2048  # of one multiprocessor
+_MEMORY_BYTES_PER_CYCLE = 2500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Tiling:
 
     @property
     def _scratch_bytes(self) -> int:
-        unaligned = 8 * (512 + 8 * ELEMENTS[self.problem.out_dtype].bytes)
+        unaligned = 8 * (512 + 8 * self.problem.element_bytes("c"))
         per_warp = 2 * WARP_ROWS * 128 if self.aligned_result else unaligned
         return _CONSUMER_WARPS * per_warp + _BARRIER_BYTES
 
@@ -90,16 +89,36 @@ class Tiling:
         """The kernel asserts that this is the size of its storage."""
         return self.stages * self._stage_bytes + self._scratch_bytes
 
+    def _lines_fetched(self, buffer: Buffer, tile: int, sharers: int) -> float:
+        """By one block for one K block. Lines that straddle L2's cost more."""
+        _, other = layout.matrix_axes(self.problem, buffer)
+        start = BOX_SIDE if layout.is_k_major(self.problem, buffer) else tile
+        straddling = 1 - math.gcd(BOX_SIDE, other.stride(buffer), start) / BOX_SIDE
+        return round_up(tile, BOX_SIDE) / sharers * (1 + 1.5 * straddling**2)
+
     @property
     def cycles(self) -> float:
+        """An estimate. The weights are a fit to Hopper timings across shapes and tilings."""
+        boxed_n = round_up(self.tile_n, BOX_SIDE)
+        lines = self._lines_fetched("a", self.tile_m, self.cluster_n)
+        lines += self._lines_fetched("b", self.tile_n, self.cluster_m)
         multiply = self.tile_m * self.tile_n * BOX_SIDE / _PRODUCTS_PER_CYCLE
-        loaded = 2 * BOX_SIDE * (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m)
-        # A narrow wgmma rereads its rows from shared memory more often.
-        k_block = max(multiply * (1 + 16 / self.tile_n), loaded / _L2_BYTES_PER_CYCLE)
-        # An unaligned row takes as long to store whatever its length, up to 256 columns.
-        epilogue = self.tile_m * (self.tile_n if self.aligned_result else 512) / 32
-        tile = self.k_blocks * k_block + (epilogue + 300) * (0.2 if self.ping_pong else 1)
-        return ceil_div(self.cluster_tiles, self.clusters) * tile + 500 * self.cluster + epilogue
+        k_block = _soft_max(multiply, 2 * lines, power=4) + 0.2 * (self.tile_m + boxed_n)
+        # An unaligned row takes as long to store whatever its length.
+        epilogue = self.tile_m * (0.055 * boxed_n if self.aligned_result else 27)
+        # Ping-pong hides most of each epilogue but the last.
+        each_tile, once = (0.25 * epilogue, epilogue) if self.ping_pong else (epilogue, 0)
+        if self.cluster > 1:  # its blocks hold each other up
+            each_tile, once = each_tile + 400, once + 1500
+
+        waves = ceil_div(self.cluster_tiles, self.clusters)
+        computing = waves * (self.k_blocks * k_block + each_tile) + once
+        moving = self.problem.bytes / _MEMORY_BYTES_PER_CYCLE + 0.3 * waves * self.k_blocks * lines
+        return _soft_max(computing, moving, power=6)
+
+
+def _soft_max(first: float, second: float, power: int) -> float:
+    return float((first**power + second**power) ** (1 / power))
 
 
 def tilings(problem: Problem, device: Device, aligned_result: bool) -> Iterator[Tiling]:

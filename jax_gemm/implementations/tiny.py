@@ -4,14 +4,26 @@ import dataclasses
 import itertools
 
 from jax_gemm.device import Device, gpu_refusal
-from jax_gemm.implementations.source import kernel_source
+from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.implementations.tiny_cost import THREADS, Tiling
+from jax_gemm.implementations.tiny_runs import Run
 from jax_gemm.implementations.tiny_tiling import best_tiling
 from jax_gemm.plan import MAX_BLOCKS, Kernel, Launch, Plan, Pointer, Words
-from jax_gemm.problem import Axis, Problem, ceil_div
+from jax_gemm.problem import BUFFERS, Axis, Problem, ceil_div
 
 MAX_SIDE = 32
 _SPARE_REGISTERS = 20
+
+# On Hopper, XLA comes close to the speed of memory on matrices larger than cubes of this side.
+_WINNING_SIDES = {
+    "float16": 24,
+    "bfloat16": 24,
+    "float32": 21,
+    "float64": 12,
+    "complex64": 24,
+    "complex128": 24,
+    **dict.fromkeys(("int8", "uint8", "int32", "uint32"), MAX_SIDE),
+}
 
 
 def as_small_matrices(problem: Problem) -> Problem:
@@ -19,10 +31,14 @@ def as_small_matrices(problem: Problem) -> Problem:
 
     vmap over one operand makes a tall matrix rather than a batch, so that is cut up again.
     """
-    problem = problem.regrouped(problem.axes, preference=lambda axis: (-axis.c,))
+    problem = _innermost(problem)
     (m_outer, m), (n_outer, n) = _cut(problem.m), _cut(problem.n)
     batch = sorted([*problem.batch, *m_outer, *n_outer], key=lambda axis: -axis.c)
     return dataclasses.replace(problem, batch=tuple(batch), m=m, n=n).with_row_major_result()
+
+
+def _innermost(problem: Problem) -> Problem:
+    return problem.regrouped(problem.axes, preference=lambda axis: (-axis.c,))
 
 
 def _cut(axis: Axis) -> tuple[list[Axis], Axis]:
@@ -44,7 +60,38 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
-    return "provisional" if problem.batch_size > 1000 else None
+    whole, small = _innermost(problem), as_small_matrices(problem)
+    m, n, k = whole.m.size, whole.n.size, whole.k_size
+    # XLA runs products with a vector at the speed of memory, fused with their neighbours.
+    if min(m, n, k) == 1 or min(m, n) > MAX_SIDE:
+        return None
+    volume = small.m.size * small.n.size * k
+    is_complex = problem.dtype.startswith("complex")
+    if is_complex and volume <= 8**3:
+        enough_work = small.batch_size >= 256
+    else:
+        enough_work = small.batch_size >= 4096 and problem.bytes >= 3 << 20
+    if whole.batch:
+        wins = volume <= _largest_winning_side(small, device) ** 3
+    else:
+        # One tall matrix is a plain product, where XLA wastes only the width of its tiles.
+        narrow = min(m, n) * k <= (256 if is_complex else 16)
+        contiguous = all(Run.of(small, buffer).dense for buffer in BUFFERS)
+        wins = narrow and contiguous and device.is_measured and problem.dtype in _WINNING_SIDES
+    if not (wins and enough_work):
+        return None
+    return "many small matrices, which XLA runs well below the speed of memory"
+
+
+def _largest_winning_side(problem: Problem, device: Device) -> int:
+    if not device.is_measured:
+        # Only where XLA is so far off that no tuning is needed to beat it.
+        return 4 if problem.dtype in ("float64", "complex64", "complex128") else 0
+    side = _WINNING_SIDES.get(problem.dtype, 0)
+    if problem.dtype == "float32" and problem.highest:
+        side = MAX_SIDE
+    runs = [Run.of(problem, buffer) for buffer in BUFFERS]
+    return side if all(run.dense and not run.shared for run in runs) else min(side, 16)
 
 
 def plan(problem: Problem, device: Device) -> Plan:
@@ -54,7 +101,7 @@ def plan(problem: Problem, device: Device) -> Plan:
 
 def plan_tiling(problem: Problem, device: Device, tiling: Tiling, matrices: int) -> Plan:
     offsets = itertools.accumulate((run.bytes_held(matrices) for run in tiling.runs), initial=0)
-    config = {
+    config: Fields = {
         "kM": problem.m.size,
         "kN": problem.n.size,
         "kK": problem.k_size,
@@ -64,7 +111,9 @@ def plan_tiling(problem: Problem, device: Device, tiling: Tiling, matrices: int)
         "kMatrices": matrices,
         "kTensorCores": tiling.tensor_cores,
         "Tiles": tiling.tiles,
-        **{name: run.config(at) for name, run, at in zip("ABC", tiling.runs, offsets, strict=False)},
+        **{
+            name: run.config(at) for name, run, at in zip("ABC", tiling.runs, offsets, strict=False)
+        },
     }
     pointers = (Pointer(problem.position("a")), Pointer(problem.position("b")), Pointer(2))
     launch = Launch(

@@ -40,7 +40,9 @@ class Tiling:
         """Matrices for a block: those that just fill its threads, or some rounds of them."""
         footprint = sum(run.padded_bytes for run in self.runs if not run.shared) or math.inf
         least, most = (max(1, int(size // footprint)) for size in _RUN_BYTES)
-        filling = (warps * WARP // self.threads_per_matrix for warps in (2, 3, 4, 8, 12, 16, 32, 64))
+        filling = (
+            warps * WARP // self.threads_per_matrix for warps in (2, 3, 4, 8, 12, 16, 32, 64)
+        )
         lengths = {min(max(count, least), most) for count in filling}
         return sorted(lengths | {count // 4 * 4 for count in lengths if count > 4})
 
@@ -58,10 +60,10 @@ class Tiling:
         serial = self.instructions * ceil_div(busy, THREADS)
         limits = (
             1.1 * self.instructions * warps / _SCHEDULERS,
-            0.75 * self.wavefronts * warps,
-            0.47 * serial,  # busy warps do not spread evenly over the schedulers
+            0.92 * self.wavefronts * warps,
+            0.5 * serial,  # busy warps do not spread evenly over the schedulers
             # While a block computes, its shared memory has no loads in flight.
-            (2400 + 1.75 * serial) / self.resident_blocks(matrices),
+            (2000 + 2.3 * serial) / self.resident_blocks(matrices),
         )
         split_sectors = sum(matrices * run.matrix_bytes % _SECTOR_BYTES > 0 for run in self.runs)
         return sum(limit**4 for limit in limits) ** 0.25 / matrices * (1 + 0.02 * split_sectors)

@@ -7,7 +7,6 @@ from typing import Self
 
 import numpy as np
 
-from jax_gemm.elements import ELEMENTS
 from jax_gemm.implementations.source import Fields
 from jax_gemm.problem import Axis, Buffer, Problem, ceil_div, round_up, total_size, walk
 
@@ -43,7 +42,7 @@ class Run:
         batch = () if shared else problem.batch
         whole = walk([*batch, *line, *element], buffer)
         return cls(
-            element_bytes=ELEMENTS[problem.out_dtype if buffer == "c" else problem.dtype].bytes,
+            element_bytes=problem.element_bytes(buffer),
             batch_walk=tuple(walk(batch, buffer)),
             line_walk=tuple(walk(line, buffer)),
             element_walk=tuple(walk(element, buffer)),
@@ -82,11 +81,14 @@ class Run:
         may_start_inside_a_chunk = matrices * self.matrix_bytes % CHUNK_BYTES > 0
         return round_up(held, CHUNK_BYTES) + CHUNK_BYTES * may_start_inside_a_chunk
 
-    def offsets(self, matrix: np.ndarray | int, outer: np.ndarray, inner: np.ndarray | int) -> np.ndarray:
+    def offsets(
+        self, matrix: np.ndarray | int, outer: np.ndarray, inner: np.ndarray | int
+    ) -> np.ndarray:
         line, position = (outer, inner) if self.outer_major else (inner, outer)
         lines = matrix * (0 if self.shared else self.lines) + line
         pads = lines // self.pad_every if self.pad_every else 0
-        return lines * self.length + position + pads * (CHUNK_BYTES // self.element_bytes)
+        padding = pads * (CHUNK_BYTES // self.element_bytes)
+        return np.asarray(lines * self.length + position + padding)
 
     def wavefronts(self, offsets: np.ndarray, vector: int) -> float:
         """The mean passes over the banks for warps that each access `offsets`, 32 to a row."""

@@ -36,11 +36,23 @@ def tilings(problem: Problem, device: Device) -> Iterator[Tiling]:
             yield from _double_tilings(problem, runs, order, interleaved)
 
 
-def _padded(
-    run: Run, matrix: np.ndarray | int, outer: np.ndarray, inner: np.ndarray | int, vector: int
-) -> tuple[Run, float]:
-    """The run padded to suit threads that access these places, and the wavefronts of one access."""
-    return run.best_padding(lambda run: run.wavefronts(run.offsets(matrix, outer, inner), vector))
+class _Access(NamedTuple):
+    """Where some warps' threads reach into a run with one instruction."""
+
+    matrix: np.ndarray | int
+    outer: np.ndarray
+    inner: np.ndarray | int
+    vector: int
+
+    def wavefronts(self, run: Run) -> float:
+        return run.wavefronts(run.offsets(self.matrix, self.outer, self.inner), self.vector)
+
+
+def _padded(runs: Runs, *accesses: _Access) -> tuple[Runs, list[float]]:
+    """Each run padded to suit its access, and the wavefronts that the access then takes."""
+    best = [run.best_padding(each.wavefronts) for run, each in zip(runs, accesses, strict=True)]
+    a, b, c = (run for run, _ in best)
+    return (a, b, c), [wavefronts for _, wavefronts in best]
 
 
 class _Deal(NamedTuple):
@@ -69,7 +81,7 @@ def _register_tilings(problem: Problem, runs: Runs) -> Iterator[Tiling]:
 
 
 def _register_tiling(problem: Problem, runs: Runs, rows: _Deal, columns: _Deal) -> Tiling:
-    a, b, c = runs
+    a, b, _ = runs
     k = problem.k_size
     k_major = [run.widest_vector for run in (a, b) if run.outer_major]
     depth = min(*k_major, 4) if k_major else 1
@@ -80,17 +92,18 @@ def _register_tiling(problem: Problem, runs: Runs, rows: _Deal, columns: _Deal) 
     column = within % columns.threads * columns.vector
     a_vector = depth if a.outer_major else rows.vector
     b_vector = depth if b.outer_major else columns.vector
-    padded, wavefronts = zip(
-        _padded(a, matrix, row, 0, a_vector),
-        _padded(b, matrix, column, 0, b_vector),
-        _padded(c, matrix, row, column, columns.vector),
-        strict=True,
+    padded, wavefronts = _padded(
+        runs,
+        _Access(matrix, row, 0, a_vector),
+        _Access(matrix, column, 0, b_vector),
+        _Access(matrix, row, column, columns.vector),
     )
     sums, loaded = rows.share * columns.share, rows.share + columns.share
     accesses = (rows.share * k // a_vector, columns.share * k // b_vector, sums // columns.vector)
 
-    # Complex is four multiplications, and 64-bit arithmetic runs at half rate.
-    per_term = {"complex64": 4, "complex128": 8, "float64": 2, "int64": 4, "uint64": 4}
+    # Complex is four multiplications, and 64-bit arithmetic runs at half rate. complex64 measures
+    # well below the rate of float32.
+    per_term = {"complex64": 5.6, "complex128": 8, "float64": 2, "int64": 4, "uint64": 4}
     conversions = loaded * k + sums if a.element_bytes < 4 else 0
     return Tiling(
         padded,
@@ -105,7 +118,8 @@ def _register_tiling(problem: Problem, runs: Runs, rows: _Deal, columns: _Deal) 
         threads_per_matrix=threads,
         instructions=sums * k * per_term.get(problem.dtype, 1) + conversions + sum(accesses) + 30,
         wavefronts=float(np.dot(wavefronts, accesses)),
-        registers=24 + round(max(1, a.element_bytes // 4) * (1.2 * sums + 0.55 * loaded * (1 + depth))),
+        registers=24
+        + round(max(1, a.element_bytes // 4) * (1.2 * sums + 0.55 * loaded * (1 + depth))),
     )
 
 
@@ -117,7 +131,11 @@ class _LaneOrders(NamedTuple):
     depth: bool
 
     def config(self) -> dict[str, int]:
-        return {"kBlockedRows": self.rows, "kBlockedColumns": self.columns, "kBlockedDepth": self.depth}
+        return {
+            "kBlockedRows": self.rows,
+            "kBlockedColumns": self.columns,
+            "kBlockedDepth": self.depth,
+        }
 
     def padded(
         self,
@@ -126,7 +144,7 @@ class _LaneOrders(NamedTuple):
         adjacent: int = 1,
         vectors: tuple[int, int, int] = (1, 1, 1),
         sharing: int = 1,
-    ) -> tuple[Runs, tuple[float, ...]]:
+    ) -> tuple[Runs, list[float]]:
         """The runs, and the wavefronts of one access to each.
 
         A lane has `adjacent` steps of k, and `sharing` lanes each take a part of one element.
@@ -141,13 +159,13 @@ class _LaneOrders(NamedTuple):
         column = np.minimum(group // sharing * column_step, n - 1)
         # Lanes that share an element reach it together, like one lane with a wider access.
         distinct = np.tile(np.arange(0, WARP, sharing), sharing)
-        places = (
-            (row[distinct], depth[distinct]),
-            (column[distinct], depth[distinct]),
-            (row, np.minimum(2 // sharing * member * column_step, n - 1)),
+        stored = np.minimum(2 // sharing * member * column_step, n - 1)
+        return _padded(
+            runs,
+            _Access(0, row[distinct], depth[distinct], vectors[0]),
+            _Access(0, column[distinct], depth[distinct], vectors[1]),
+            _Access(0, row, stored, vectors[2]),
         )
-        each = zip(runs, places, vectors, strict=True)
-        return tuple(zip(*(_padded(run, 0, *at, vector) for run, at, vector in each), strict=True))
 
 
 def _half_tiling(problem: Problem, runs: Runs, order: _LaneOrders) -> Tiling:
@@ -169,7 +187,7 @@ def _half_tiling(problem: Problem, runs: Runs, order: _LaneOrders) -> Tiling:
         tensor_cores=True,
         tiles=order.config(),
         threads_per_matrix=WARP,
-        instructions=float(2.5 * accesses.sum() + 8 * products + 20),
+        instructions=float(3 * accesses.sum() + 9.5 * products + 24),
         wavefronts=float(np.dot(wavefronts, accesses)),
         registers=34 + int(accesses.sum()) // 3,
     )
@@ -187,21 +205,22 @@ def _double_tilings(
     steps = ceil_div(problem.k_size * sharing, 4)
     for row_warps, column_warps in itertools.product(range(1, 5), repeat=2):
         rows, columns = ceil_div(all_rows, row_warps), ceil_div(all_columns, column_warps)
-        if rows * row_warps * columns * column_warps > all_rows * all_columns or rows * columns > 12:
+        if (
+            rows * row_warps * columns * column_warps > all_rows * all_columns
+            or rows * columns > 12
+        ):
             continue
         loads = np.array([rows * steps * 2 // stacking, columns * steps])
         stores = rows * columns * (2 if is_complex else 4)
         # In cycles of the scheduler that the warp is on.
         multiplying = 16 * stacking * rows * columns * steps
-        values = stacking * loads.sum() + 4 * rows * columns
-        converting = 8 * values if problem.dtype in ("float32", "complex64") else 0
         split = {"kInterleaved": interleaved, "kRowWarps": row_warps, "kColumnWarps": column_warps}
         yield Tiling(
             padded,
             tensor_cores=True,
             tiles={**order.config(), **split},
             threads_per_matrix=WARP * row_warps * column_warps,
-            instructions=float(0.45 * math.hypot(multiplying, converting) + 1.5 * (loads.sum() + stores) + 40),
+            instructions=float(multiplying + loads.sum() + stores + 28),
             wavefronts=float(np.dot(wavefronts, [*loads / sharing, stores])),
             registers=32 + 8 * rows * columns + 4 * stacking * (rows + columns),
         )

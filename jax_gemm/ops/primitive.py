@@ -34,7 +34,8 @@ def _swap_products(request: Request, jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
     for eqn in jaxpr.eqns:
         last = eqns[-1] if eqns else None
         if eqn.primitive is lax.dot_general_p:
-            axes = tuple(range(eqn.outvars[0].aval.ndim))
+            result: Any = eqn.outvars[0].aval
+            axes = tuple(range(result.ndim))
             params = {**eqn.params, "result_axes": axes, "request": request}
             eqns.append(eqn.replace(primitive=product_p, params=params))
         elif (
@@ -45,7 +46,9 @@ def _swap_products(request: Request, jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
             and uses[last.outvars[0]] == 1
         ):
             axes = tuple(last.params["result_axes"][axis] for axis in eqn.params["permutation"])
-            eqns[-1] = last.replace(outvars=eqn.outvars, params={**last.params, "result_axes": axes})
+            eqns[-1] = last.replace(
+                outvars=eqn.outvars, params={**last.params, "result_axes": axes}
+            )
         else:
             eqns.append(eqn)
     return eqns
@@ -105,9 +108,7 @@ def _derivative(lhs: Any, rhs: Any, *, request: Request, **params: Any) -> jax.A
     return product_p.bind(lhs, rhs, request=request._replace(derived=True), **params)
 
 
-def _transpose(
-    cotangent: Any, lhs: Any, rhs: Any, *, request: Request, **params: Any
-) -> list[Any]:
+def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, request: Request, **params: Any) -> list[Any]:
     linear_in_lhs = ad.is_undefined_primal(lhs)
     unknown, known = (lhs, rhs) if linear_in_lhs else (rhs, lhs)
 

@@ -17,9 +17,7 @@ def frozen(value: Any) -> Any:
     return tuple(map(frozen, value)) if isinstance(value, list | tuple | range) else value
 
 
-def twin(
-    operation: str, function: Callable[..., jax.Array]
-) -> Callable[..., jax.Array]:
+def twin(operation: str, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """`call(*arrays, implementation, **options)`, where `function` takes the arrays and options."""
 
     def traced(implementation: str | None, options: Any, *arrays: Any) -> jax.Array:

@@ -39,4 +39,6 @@ def register_targets(implementations: Iterable[str]) -> None:
             jax.ffi.register_ffi_target(target_name(name), native.host_handler(), platform="cpu")
         else:
             # Under a lower-case "cuda" the handler would wait for ever, with no error.
-            jax.ffi.register_ffi_target(target_name(name), native.launch_handlers(), platform="CUDA")
+            jax.ffi.register_ffi_target(
+                target_name(name), native.launch_handlers(), platform="CUDA"
+            )

@@ -1,4 +1,4 @@
-"""Encodes what the handlers decode. Exported programs hold these bytes: see docs/architecture.md."""
+"""Encodes what the handlers decode. Exports hold these bytes: see docs/architecture.md."""
 
 import hashlib
 import itertools

@@ -129,9 +129,10 @@ inline void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::ct
 
 // Writes four 8x8 matrices of 16-bit elements. Lane i names row i % 8 of matrix i / 8.
 inline void store_matrices(u32 row_address, u32 first, u32 second, u32 third, u32 fourth) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
-               "r"(first), "r"(second), "r"(third), "r"(fourth)
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(first), "r"(second), "r"(third), "r"(fourth)
+      : "memory");
 }
 
 template <int kRegisters>

@@ -88,7 +88,8 @@ class UnalignedEpilogue {
     Chunk chunk;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      chunk.at[i] = sizeof(Out) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], bytes * 8);
+      chunk.at[i] =
+          sizeof(Out) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], bytes * 8);
     }
     return chunk;
   }

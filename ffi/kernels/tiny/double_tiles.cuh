@@ -1,5 +1,6 @@
 // Multiplies a run of float32, float64 or complex matrices on Hopper's float64 tensor cores. They
-// are IEEE-exact, and need a fraction of the instructions and shared-memory reads of register tiles.
+// are IEEE-exact, and need a fraction of the instructions and shared-memory reads of register
+// tiles.
 #pragma once
 
 #include "tiny/lane_order.cuh"
@@ -103,7 +104,8 @@ class DoubleTiles {
         Value left[kRowSlots] = {};
 #pragma unroll
         for (int i = 0; i < kRowSlots; ++i) {
-          if (inside) left[i] = Form::left(a.element(matrix, Rows::clamped(group, row_slot + i), k));
+          if (inside)
+            left[i] = Form::left(a.element(matrix, Rows::clamped(group, row_slot + i), k));
         }
 #pragma unroll
         for (int j = 0; j < kColumnSlots; ++j) {
@@ -124,7 +126,8 @@ class DoubleTiles {
           const int lane = kResultsARow * member + held % kResultsARow;
           if (Rows::exists(group, row_slot + i) && Columns::exists(lane, column_slot + j)) {
             *c.at(matrix, Rows::index(group, row_slot + i), Columns::index(lane, column_slot + j)) =
-                Form::result(sums[i / Form::kRowSlots][j], i % Form::kRowSlots, held % kResultsARow);
+                Form::result(sums[i / Form::kRowSlots][j], i % Form::kRowSlots,
+                             held % kResultsARow);
           }
         }
       }
@@ -153,7 +156,7 @@ class DoubleTiles {
 
   // Of one warp.
   static constexpr int kRowSlots =
-      ceil_div(Rows::kSlots, Tiles::kRowWarps * Form::kRowSlots) * Form::kRowSlots;
+      ceil_div(Rows::kSlots, Tiles::kRowWarps* Form::kRowSlots) * Form::kRowSlots;
   static constexpr int kColumnSlots = ceil_div(Columns::kSlots, Tiles::kColumnWarps);
 };
 

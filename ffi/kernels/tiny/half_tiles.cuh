@@ -85,16 +85,18 @@ class HalfTiles {
       if (Columns::exists(lane, slot)) store_pair(row + Columns::index(lane, slot), first, second);
     } else {
       if (Columns::exists(lane, slot)) row[Columns::index(lane, slot)] = narrow<Out>(first);
-      if (Columns::exists(lane + 1, slot)) row[Columns::index(lane + 1, slot)] = narrow<Out>(second);
+      if (Columns::exists(lane + 1, slot))
+        row[Columns::index(lane + 1, slot)] = narrow<Out>(second);
     }
   }
 
   static void mma(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-#define JAX_GEMM_MMA(type)                                                      \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "   \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                          \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#define JAX_GEMM_MMA(type)                                                       \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
     if constexpr (kSame<In, Float16>) {
       JAX_GEMM_MMA("f16");
     } else {

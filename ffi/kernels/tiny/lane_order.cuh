@@ -10,7 +10,7 @@ namespace jax_gemm {
 template <int kSize, int kLanes, int kAdjacent, bool kBlocked>
 struct LaneOrder {
   static constexpr int kSlots =
-      kBlocked ? ceil_div(kSize, kLanes) : ceil_div(kSize, kLanes * kAdjacent) * kAdjacent;
+      kBlocked ? ceil_div(kSize, kLanes) : ceil_div(kSize, kLanes* kAdjacent) * kAdjacent;
 
   static constexpr int index(int lane, int slot) {
     return kBlocked ? lane * kSlots + slot

@@ -17,7 +17,8 @@ namespace jax_gemm {
 template <class T, class Layout, int kMatrices, int kThreads>
 class Run {
  public:
-  Run(u64 first, int count) : first_(Layout::kShared ? 0 : first), count_(Layout::kShared ? 1 : count) {}
+  Run(u64 first, int count)
+      : first_(Layout::kShared ? 0 : first), count_(Layout::kShared ? 1 : count) {}
 
   T* at(int matrix, int line, int position) const {
     if constexpr (Layout::kShared) matrix = 0;
