@@ -18,7 +18,7 @@ _MAX_STAGES = 8
 # Rows, columns, and whether the consumers take alternate tiles. A thread holds at most 192 sums.
 TILES = (
     *((128, width, False) for width in range(256, 63, -16)),
-    *((256, width, False) for width in (192, 160, 128, 96, 64)),
+    *((256, width, False) for width in (192, 128, 96, 64)),
     *((128, width, True) for width in range(192, 63, -16)),
     *((64, width, True) for width in (256, 192, 128, 64)),
 )
