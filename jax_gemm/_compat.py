@@ -1,18 +1,27 @@
 """Every use of JAX that is undocumented, or differs between the supported versions."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
+from jax._src.interpreters.mlir import _platforms_for_eqn
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 # The parameters of `lax.dot_general_p` that we understand. Newer versions add others.
-DOT_PARAMETERS = frozenset(
+_DOT_PARAMETERS = frozenset(
     {"dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
 )
+
+
+def foreign_feature(params: Mapping[str, Any]) -> str | None:
+    """Something in a `dot_general`'s parameters that only JAX's own primitive can carry out."""
+    sharding = params["out_sharding"]
+    if sharding is not None and sharding.spec.unreduced:
+        return "an unreduced result"
+    return min(set(params) - _DOT_PARAMETERS, default=None)
 
 
 def abstract_eval(primitive: core.Primitive, *avals: Any, **params: Any) -> Any:
@@ -25,6 +34,11 @@ def batch_dot_general(
 ) -> tuple[jax.Array, int | None]:
     """JAX's own batching rule."""
     return batching.fancy_primitive_batchers[lax.dot_general_p](axis_data, operands, axes, **params)
+
+
+def transpose_dot_general(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> Sequence[Any]:
+    """JAX's own transpose rule. `jax.linear_transpose` mistakes the types of reduced shardings."""
+    return ad.primitive_transposes[lax.dot_general_p](cotangent, lhs, rhs, **params)
 
 
 def register_batching_rule(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
@@ -62,10 +76,8 @@ def lower_function(
 
 
 def platforms(ctx: Any) -> Sequence[str]:
-    """JAX's own dispatch by platform fails on an uncached rule when there are several."""
-    if ctx.jaxpr_eqn_ctx is not None and ctx.jaxpr_eqn_ctx.compute_type == "device_host":
-        return ("cpu",)
-    return ctx.platforms or ctx.module_context.platforms
+    """Heeds `compute_on`. JAX's own dispatch fails on an uncached rule with several platforms."""
+    return _platforms_for_eqn(ctx)
 
 
 def may_be_sharded(ctx: Any) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_gemm import lowering
 from jax_gemm.runtime import discovery
@@ -78,4 +79,8 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
 
 
 def _is_array(leaf: Any) -> bool:
-    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
+    return (
+        hasattr(leaf, "shape")
+        and hasattr(leaf, "dtype")
+        and not isinstance(leaf, type | np.generic)
+    )

@@ -53,14 +53,13 @@ def dry_run() -> Iterator[list[Decision]]:
         _decisions.reset(token)
 
 
-def xla_product(lhs: Any, rhs: Any, *, result_axes: tuple[int, ...], **dot: Any) -> jax.Array:
+def _xla_product(lhs: Any, rhs: Any, *, result_axes: tuple[int, ...], **dot: Any) -> jax.Array:
     """What the primitive means."""
     return lax.transpose(lax.dot_general_p.bind(lhs, rhs, **dot), result_axes)
 
 
 def lower_product(ctx: Any, *operands: Any, request: Request, **params: Any) -> Any:
-    (out,) = ctx.avals_out
-    product = "{} by {} -> {}".format(*map(_describe, (*ctx.avals_in, out)))
+    product = describe(*ctx.avals_in, *ctx.avals_out)
     native = None
     if request.name == "xla":
         choice = Choice("xla", "asked for by name")
@@ -77,13 +76,15 @@ def lower_product(ctx: Any, *operands: Any, request: Request, **params: Any) -> 
     if decisions is not None:
         decisions.append(Decision(product, choice))
     if native is None or choice.plan is None or decisions is not None:
-        function = functools.partial(xla_product, **params)
+        function = functools.partial(_xla_product, **params)
         return _compat.lower_function(function, ctx, operands, ctx.avals_in)
     return _lower_plan(ctx, native, choice)
 
 
-def _describe(aval: Any) -> str:
-    return f"{aval.dtype.name}[{','.join(map(str, aval.shape))}]"
+def describe(*avals: Any) -> str:
+    """A product, from the types of its two operands and its result."""
+    types = (f"{aval.dtype.name}[{','.join(map(str, aval.shape))}]" for aval in avals)
+    return "{} by {} -> {}".format(*types)
 
 
 def _as_native(ctx: Any, operands: Sequence[Any], request: Request, params: Any) -> _Native | str:
@@ -95,8 +96,6 @@ def _as_native(ctx: Any, operands: Sequence[Any], request: Request, params: Any)
         return "it is lowered for several platforms at once"
     if platform not in ("cpu", "cuda"):
         return "jax_gemm has native code only for CUDA and the CPU"
-    if unknown := sorted(set(params) - _compat.DOT_PARAMETERS - {"result_axes"}):
-        return f"only XLA implements {unknown[0]}"
     if not all(isinstance(size, int) for size in (*lhs.shape, *rhs.shape)):
         return "its sizes are symbolic"
     if _compat.may_be_sharded(ctx):

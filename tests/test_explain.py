@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 from support import matmul_on, spec
 
 import jax_gemm
@@ -35,3 +36,11 @@ def test_sees_a_function_that_was_already_compiled_and_leaves_it_alone():
 
 def test_a_function_with_none_of_our_products():
     assert str(jax_gemm.explain(jnp.matmul)(jnp.ones(2), jnp.ones(2))) == "No jax_gemm products."
+
+
+def test_numpy_scalars_stay_static():
+    def head(x, rows):
+        return jax_gemm.matmul(x[:rows], x)
+
+    (product,) = jax_gemm.explain(head)(spec("float32", 4, 4), np.int64(2)).products
+    assert product.shapes == "float32[2,4] by float32[4,4] -> float32[2,4]"

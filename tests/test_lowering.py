@@ -7,6 +7,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.compute_on import compute_on
 from support import assert_same, integers, lowered_text, matmul_on, operations, spec
 
 import jax_gemm
@@ -164,3 +165,16 @@ def test_a_parameter_from_a_newer_jax_goes_to_xla():
     assert jax_gemm.dot_general(x, x, **options) == 14
     with pytest.raises(ValueError, match="only XLA implements reduction_order"):
         jax_gemm.dot_general(x, x, **options, implementation="host")
+
+
+def test_a_product_offloaded_to_the_host_is_planned_for_it():
+    def square(x):
+        return jax_gemm.matmul(x, x)
+
+    if "out_memory_spaces" in inspect.signature(compute_on).parameters:
+        spaces = jax.memory.Space.Device
+        offloaded = compute_on(square, compute_type="device_host", out_memory_spaces=spaces)
+    else:
+        offloaded = compute_on("device_host")(jax.jit(square))
+    assert chosen(square, STACK) == ["tiny"]
+    assert chosen(offloaded, STACK) == ["xla"]

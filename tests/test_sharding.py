@@ -94,3 +94,22 @@ def test_out_sharding_under_vmap_and_grad():
         ours, theirs = program(jax_gemm.matmul), program(jnp.matmul)
         assert ours(a, b).sharding == theirs(a, b).sharding
         assert_same_trees(value_and_gradients(ours)(a, b), value_and_gradients(theirs)(a, b))
+
+
+def reduced_weights(matmul, a, b):
+    return matmul(jax.reshard(a, P("x")), jax.reshard(b, P(reduced={"x"})))
+
+
+def unreduced_result(matmul, a, b):
+    a, b = jax.reshard(a, P(None, "x")), jax.reshard(b, P("x"))
+    return jax.reshard(matmul(a, b, out_sharding=P(unreduced={"x"})), P())
+
+
+@pytest.mark.parametrize("layer", [reduced_weights, unreduced_result])
+def test_reduced_and_unreduced_shardings(layer):
+    def run(matmul):
+        return jax.jit(value_and_gradients(lambda a, b: layer(matmul, a, b)))(*operands)
+
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        operands = jax.device_put((A[0], B[0]), P())
+        assert_same_trees(run(jax_gemm.matmul), run(jnp.matmul))

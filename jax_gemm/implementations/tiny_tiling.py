@@ -101,9 +101,16 @@ def _register_tiling(problem: Problem, runs: Runs, rows: _Deal, columns: _Deal) 
     sums, loaded = rows.share * columns.share, rows.share + columns.share
     accesses = (rows.share * k // a_vector, columns.share * k // b_vector, sums // columns.vector)
 
-    # Complex is four multiplications, and 64-bit arithmetic runs at half rate. complex64 measures
-    # well below the rate of float32.
-    per_term = {"complex64": 5.6, "complex128": 8, "float64": 2, "int64": 4, "uint64": 4}
+    # Complex is four multiplications, and 64-bit arithmetic runs at half rate. float32 and
+    # complex64 measure somewhat below their rate.
+    per_term = {
+        "float32": 1.25,
+        "complex64": 5.6,
+        "complex128": 8,
+        "float64": 2,
+        "int64": 4,
+        "uint64": 4,
+    }
     conversions = loaded * k + sums if a.element_bytes < 4 else 0
     return Tiling(
         padded,

@@ -49,6 +49,11 @@ def einsum(
         paired = len(arguments) // 2 * 2
         operands = arguments[:paired:2]
         subscripts = frozen([*arguments[1:paired:2], *arguments[paired:]])
+    for position, operand in enumerate(operands):
+        if isinstance(operand, list | tuple):
+            raise TypeError(
+                f"einsum: operand {position} is a {type(operand).__name__}, not an array."
+            )
     return _einsum(
         *(x.__jax_array__() if getattr(x, "__jax_array__", None) else x for x in operands),
         implementation=implementation,

@@ -16,8 +16,8 @@ from jax.extend import core
 from jax.interpreters import ad, mlir
 
 from jax_gemm import _compat
-from jax_gemm.lowering import lower_product, xla_product
-from jax_gemm.planner import Request
+from jax_gemm.lowering import describe, lower_product
+from jax_gemm.planner import Request, refuse
 
 product_p = core.Primitive("jax_gemm_dot_general")
 
@@ -27,13 +27,25 @@ def reroute(function: Callable[..., jax.Array], *arguments: Any, request: Reques
     return _compat.run_edited(function, arguments, functools.partial(_swap_products, request))
 
 
+def _can_swap(eqn: core.JaxprEqn, request: Request) -> bool:
+    feature = _compat.foreign_feature(eqn.params)
+    if feature and request.name not in (None, "xla"):
+        raise refuse(
+            request,
+            describe(*(var.aval for var in (*eqn.invars, *eqn.outvars))),
+            f"only XLA implements {feature}",
+            [],
+        )
+    return feature is None
+
+
 def _swap_products(request: Request, jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
     inputs = [*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]
     uses = collections.Counter(var for var in inputs if isinstance(var, core.Var))
     eqns: list[core.JaxprEqn] = []
     for eqn in jaxpr.eqns:
         last = eqns[-1] if eqns else None
-        if eqn.primitive is lax.dot_general_p:
+        if eqn.primitive is lax.dot_general_p and _can_swap(eqn, request):
             result: Any = eqn.outvars[0].aval
             axes = tuple(range(result.ndim))
             params = {**eqn.params, "result_axes": axes, "request": request}
@@ -108,18 +120,25 @@ def _derivative(lhs: Any, rhs: Any, *, request: Request, **params: Any) -> jax.A
     return product_p.bind(lhs, rhs, request=request._replace(derived=True), **params)
 
 
-def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, request: Request, **params: Any) -> list[Any]:
-    linear_in_lhs = ad.is_undefined_primal(lhs)
-    unknown, known = (lhs, rhs) if linear_in_lhs else (rhs, lhs)
-
-    def pull_back(cotangent: jax.Array, known: jax.Array) -> jax.Array:
-        def linear(x: jax.Array) -> jax.Array:
-            return xla_product(*((x, known) if linear_in_lhs else (known, x)), **params)
-
-        return jax.linear_transpose(linear, unknown.aval)(cotangent)[0]
-
+def _transpose(
+    cotangent: Any,
+    lhs: Any,
+    rhs: Any,
+    *,
+    result_axes: tuple[int, ...],
+    request: Request,
+    **dot: Any,
+) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None, None]
+    linear_in_lhs = ad.is_undefined_primal(lhs)
+
+    def pull_back(cotangent: jax.Array, known: jax.Array) -> jax.Array:
+        natural = lax.transpose(cotangent, [result_axes.index(i) for i in range(len(result_axes))])
+        operands = (lhs, known) if linear_in_lhs else (known, rhs)
+        return _compat.transpose_dot_general(natural, *operands, **dot)[0 if linear_in_lhs else 1]
+
+    known = rhs if linear_in_lhs else lhs
     result = reroute(pull_back, cotangent, known, request=request._replace(derived=True))
     return [result, None] if linear_in_lhs else [None, result]
 
