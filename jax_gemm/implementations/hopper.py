@@ -44,7 +44,7 @@ def advantage(problem: Problem, device: Device) -> str | None:
         return None
     unaligned = [repack.line_length for repack in repacks.values() if repack.line_length % 8]
     if len(unaligned) == 2 or any(length % 2 for length in unaligned):
-        return "XLA is 2 to 4 times off the hardware limit on operands with unaligned rows"
+        return "XLA is well below the hardware limit on operands with unaligned rows"
     if n % 2 and k <= 1024:
         return "XLA is slower to store a result with unaligned rows"
     return None
