@@ -70,7 +70,7 @@ def copy_bandwidth() -> float:
 
 @functools.cache
 def tensor_core_rate() -> float:
-    """Operations each second in XLA's bfloat16 4096^3 product, where it is at its best."""
-    side = 4096 if on_gpu() else 128
+    """Operations each second in XLA's bfloat16 8192^3 product, which runs at the power limit."""
+    side = 8192 if on_gpu() else 128
     a, b = jax.random.normal(jax.random.key(0), (2, side, side), jnp.bfloat16)
     return 2 * side**3 / _seconds(jnp.matmul, a, b)
