@@ -18,7 +18,7 @@ from jax_gemm.explain import explain
 from jax_gemm.ops.matmul import matmul
 
 _SAMPLES = 48  # along each axis of the result
-_POOL_SIZE = 1_000_003  # a prime, so that no two matrices or rows are alike
+_POOL_SIZE = 1_000_003  # a prime, so that neighbouring matrices and rows are not alike
 _CYCLED_BYTES = 200 << 20  # well past any L2
 
 

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import jax.numpy as jnp
-
 from jax_gemm.elements import ELEMENTS
 
 _SHORT_NAMES = {
@@ -58,8 +56,8 @@ class Workload:
 
     @property
     def operations(self) -> int:
-        per_term = 8 if jnp.issubdtype(jnp.dtype(self.dtype), jnp.complexfloating) else 2
-        return per_term * self.batch * self.m * self.n * self.k
+        """For real types, the only ones held to the tensor cores' rate."""
+        return 2 * self.batch * self.m * self.n * self.k
 
     def shrunk(self) -> "Workload":
         """Small enough for the `host` loops, which stand in where there is no GPU."""

@@ -6,10 +6,10 @@ import itertools
 from jax_gemm.device import Device, gpu_refusal
 from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.implementations.tiny_cost import THREADS, Tiling
-from jax_gemm.implementations.tiny_runs import Run
+from jax_gemm.implementations.tiny_runs import runs_of
 from jax_gemm.implementations.tiny_tiling import best_tiling
 from jax_gemm.plan import MAX_BLOCKS, Kernel, Launch, Plan, Pointer, Words
-from jax_gemm.problem import BUFFERS, Axis, Problem, ceil_div
+from jax_gemm.problem import Axis, Problem, ceil_div
 
 MAX_SIDE = 32
 _SPARE_REGISTERS = 20
@@ -76,7 +76,7 @@ def advantage(problem: Problem, device: Device) -> str | None:
     else:
         # One tall matrix is a plain product, where XLA wastes only the width of its tiles.
         narrow = min(m, n) * k <= (256 if is_complex else 16)
-        contiguous = all(Run.of(small, buffer).dense for buffer in BUFFERS)
+        contiguous = all(run.dense for run in runs_of(small))
         wins = narrow and contiguous and device.is_measured and problem.dtype in _WINNING_SIDES
     if not (wins and enough_work):
         return None
@@ -90,7 +90,7 @@ def _largest_winning_side(problem: Problem, device: Device) -> int:
     side = _WINNING_SIDES.get(problem.dtype, 0)
     if problem.dtype == "float32" and problem.highest:
         side = MAX_SIDE
-    runs = [Run.of(problem, buffer) for buffer in BUFFERS]
+    runs = runs_of(problem)
     return side if all(run.dense and not run.shared for run in runs) else min(side, 16)
 
 

@@ -145,6 +145,10 @@ class Run:
         return fields
 
 
+def runs_of(problem: Problem) -> tuple[Run, Run, Run]:
+    return Run.of(problem, "a"), Run.of(problem, "b"), Run.of(problem, "c")
+
+
 def _least_stride(axes: Sequence[Axis], buffer: Buffer) -> float:
     return min((axis.stride(buffer) for axis in axes if axis.size > 1), default=math.inf)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax_gemm.device import Device
 from jax_gemm.elements import HALF_FLOATS
 from jax_gemm.implementations.tiny_cost import Runs, Tiling
-from jax_gemm.implementations.tiny_runs import WARP, Run
+from jax_gemm.implementations.tiny_runs import WARP, Run, runs_of
 from jax_gemm.problem import Problem, ceil_div
 
 _MAX_SUM_REGISTERS = 64
@@ -24,7 +24,7 @@ def best_tiling(problem: Problem, device: Device) -> tuple[Tiling, int]:
 
 
 def tilings(problem: Problem, device: Device) -> Iterator[Tiling]:
-    runs = (Run.of(problem, "a"), Run.of(problem, "b"), Run.of(problem, "c"))
+    runs = runs_of(problem)
     yield from _register_tilings(problem, runs)
     orders = itertools.starmap(_LaneOrders, itertools.product((False, True), repeat=3))
     if problem.dtype in HALF_FLOATS:
