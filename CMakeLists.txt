@@ -25,7 +25,9 @@ query_distribution(CUDA_INCLUDE nvidia-cuda-runtime "locate_file('nvidia/cu13/in
 
 # A top-level module, so that it is still found where a checkout shadows the installed package.
 nanobind_add_module(_jax_gemm_ffi STABLE_ABI NOMINSIZE
-  ffi/driver.cc ffi/host.cc ffi/kernel_table.cc ffi/launch.cc ffi/module.cc ffi/recipe.cc)
+  ffi/cublas.cc ffi/cublas_library.cc ffi/cublas_recipe.cc ffi/driver.cc ffi/host.cc
+  ffi/host_recipe.cc ffi/host_to_complex.cc ffi/kernel_table.cc ffi/launch.cc ffi/module.cc
+  ffi/recipe.cc)
 target_compile_features(_jax_gemm_ffi PRIVATE cxx_std_17)
 target_compile_options(_jax_gemm_ffi PRIVATE -Wall -Wextra)
 target_compile_definitions(_jax_gemm_ffi PRIVATE JAXLIB_VERSION="${JAXLIB_VERSION}")

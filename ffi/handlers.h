@@ -8,10 +8,13 @@
 namespace jax_gemm {
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxGemmHost);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxGemmHostToComplex);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxGemmLoad);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxGemmLaunch);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxGemmCublasPrepare);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxGemmCublas);
 
-// Launches that this process has issued, and how many of them went into a CUDA graph.
+// Launches and cuBLAS calls that this process has issued, and how many went into a CUDA graph.
 uint64_t LaunchCount();
 uint64_t CaptureCount();
 

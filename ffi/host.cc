@@ -1,88 +1,67 @@
 // The product on the CPU, as plain loops over the same axes and strides that the kernels get.
-#include <array>
-#include <vector>
-
+#include "errors.h"
 #include "handlers.h"
 #include "host_numeric.h"
-#include "words.h"
+#include "host_recipe.h"
 
 namespace jax_gemm {
 namespace {
 
 namespace ffi = xla::ffi;
 
-constexpr int64_t kLoopsVersion = 1;
-constexpr int64_t kMaxAxes = 128;
-
-// Element offsets into a, b and c.
-using Offsets = std::array<int64_t, 3>;
-
-struct Axis {
-  int64_t size;
-  Offsets strides;
-};
-
-struct Loops {
-  std::vector<Axis> kept, summed;
-};
-
-Loops DecodeLoops(std::string_view encoded, const std::array<ffi::AnyBuffer, 3>& buffers) {
-  WordReader reader(encoded);
-  reader.ExpectVersion(kLoopsVersion);
-  Loops loops;
-  Offsets reach{};
-  for (std::vector<Axis>* axes : {&loops.kept, &loops.summed}) {
-    axes->resize(reader.Word("axis count", 1, kMaxAxes));
-    for (Axis& axis : *axes) {
-      axis.size = reader.Word("axis size", 1, kInt64Max);
-      for (size_t index = 0; index < buffers.size(); ++index) {
-        axis.strides[index] = reader.Word("stride", 0, kInt64Max);
-        reach[index] = Extend(reach[index], axis.size, axis.strides[index]);
-      }
-    }
-  }
-  reader.ExpectEnd();
-  for (size_t index = 0; index < buffers.size(); ++index) {
-    const int64_t count = buffers[index].element_count();
-    Require(reach[index] < count, "the recipe reaches element ", reach[index], " of buffer ", index,
-            ", which has ", count);
-  }
-  return loops;
-}
-
 template <class Visit>
 void ForEach(const std::vector<Axis>& axes, size_t depth, Offsets at, const Visit& visit) {
+  if (depth == axes.size()) return visit(at);
   const Axis& axis = axes[depth];
   for (int64_t step = 0; step < axis.size; ++step) {
-    if (depth + 1 == axes.size()) {
-      visit(at);
-    } else {
-      ForEach(axes, depth + 1, at, visit);
-    }
+    ForEach(axes, depth + 1, at, visit);
     if (step + 1 == axis.size) break;  // one more stride is unchecked, and could overflow
     for (size_t index = 0; index < at.size(); ++index) at[index] += axis.strides[index];
   }
 }
 
-template <class In, class Out = In>
-void Multiply(const Loops& loops, const std::array<ffi::AnyBuffer, 3>& buffers) {
-  const auto* a = static_cast<const typename In::Stored*>(buffers[0].untyped_data());
-  const auto* b = static_cast<const typename In::Stored*>(buffers[1].untyped_data());
-  auto* c = static_cast<typename Out::Stored*>(buffers[2].untyped_data());
-  ForEach(loops.kept, 0, {}, [&](const Offsets& output) {
-    typename In::Sum sum{};
-    ForEach(loops.summed, 0, output, [&](const Offsets& term) {
-      sum = MultiplyAdd(In::Widen(a[term[0]]), In::Widen(b[term[1]]), sum);
-    });
-    c[output[2]] = Out::Narrow(sum);
-  });
+// BLAS's rules: a factor of zero keeps its term out, NaN or not.
+template <class Out, class Sum>
+Sum Scaled(const HostProduct& product, Sum sum, int64_t offset) {
+  const Sum alpha = *static_cast<const Sum*>(product.alpha);
+  const Sum beta = *static_cast<const Sum*>(product.beta);
+  sum = alpha == Sum{} ? Sum{} : MultiplyAdd(alpha, sum, Sum{});
+  if (!product.addend || beta == Sum{}) return sum;
+  const auto* addend = static_cast<const typename Out::Stored*>(product.addend);
+  return MultiplyAdd(beta, Out::Widen(addend[offset]), sum);
 }
 
-using Multiplier = void (*)(const Loops&, const std::array<ffi::AnyBuffer, 3>&);
+template <class In, class Out = In>
+void Multiply(const HostProduct& product) {
+  const auto* a = static_cast<const typename In::Stored*>(product.a);
+  const auto* b = static_cast<const typename In::Stored*>(product.b);
+  auto* c = static_cast<typename Out::Stored*>(product.c);
+  const auto [size, strides] = product.kept[0];
+  for (int64_t step = 0; step < size; ++step) {
+    const int64_t first = product.starts ? product.starts[step] : step;
+    const int64_t end = product.starts ? product.starts[step + 1] : step + 1;
+    ForEach(product.kept, 1, {0, 0, step * strides[2]}, [&, strides = strides](Offsets output) {
+      typename In::Sum sum{};
+      for (int64_t pair = first; pair < end; ++pair) {
+        const auto* left = a + (product.a_indices ? product.a_indices[pair] : pair) * strides[0];
+        const auto* right = b + (product.b_indices ? product.b_indices[pair] : pair) * strides[1];
+        ForEach(product.summed, 0, output, [&](const Offsets& term) {
+          sum = MultiplyAdd(ConjugateIf(product.conjugate_a, In::Widen(left[term[0]])),
+                            ConjugateIf(product.conjugate_b, In::Widen(right[term[1]])), sum);
+        });
+      }
+      c[output[2]] = Out::Narrow(product.alpha ? Scaled<Out>(product, sum, output[2]) : sum);
+    });
+  }
+}
+
+using Multiplier = void (*)(const HostProduct&);
 
 Multiplier FindMultiplier(ffi::DataType in, ffi::DataType out) {
   if (in == ffi::F16 && out == ffi::F32) return Multiply<Float16, Plain<float>>;
   if (in == ffi::BF16 && out == ffi::F32) return Multiply<BFloat16, Plain<float>>;
+  if (in == ffi::S8 && out == ffi::S32) return Multiply<Plain<int8_t, uint32_t>, Plain<uint32_t>>;
+  if (in == ffi::U8 && out == ffi::S32) return Multiply<Plain<uint8_t, uint32_t>, Plain<uint32_t>>;
   if (in != out) return nullptr;
   // Unsigned arithmetic wraps around, and gives signed integers the same bits.
   switch (in) {
@@ -117,14 +96,19 @@ Multiplier FindMultiplier(ffi::DataType in, ffi::DataType out) {
   }
 }
 
-ffi::Error Host(ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::Result<ffi::AnyBuffer> c,
-                std::string_view encoded) {
+ffi::Error Host(ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::RemainingArgs extras,
+                ffi::Result<ffi::AnyBuffer> c, std::string_view encoded) {
   return ReportErrors([&] {
     const Multiplier multiply = FindMultiplier(a.element_type(), c->element_type());
     Require(multiply && a.element_type() == b.element_type(), "host cannot multiply ",
             a.element_type(), " by ", b.element_type(), " into ", c->element_type());
-    const std::array<ffi::AnyBuffer, 3> buffers{a, b, *c};
-    multiply(DecodeLoops(encoded, buffers), buffers);
+    std::vector<ffi::AnyBuffer> operands{a, b};
+    for (size_t index = 0; index < extras.size(); ++index) {
+      auto extra = extras.get<ffi::AnyBuffer>(index);
+      Require(extra.has_value(), "operand ", operands.size(), " is not a buffer");
+      operands.push_back(*extra);
+    }
+    multiply(DecodeHostProduct(encoded, operands, *c));
   });
 }
 
@@ -134,6 +118,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxGemmHost, Host,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
+                                  .RemainingArgs()
                                   .Ret<ffi::AnyBuffer>()
                                   .Attr<std::string_view>("recipe"));
 

@@ -69,6 +69,16 @@ T MultiplyAdd(T a, T b, T sum) {
   return a * b + sum;
 }
 
+template <class T>
+T ConjugateIf(bool, T value) {
+  return value;
+}
+
+template <class T>
+std::complex<T> ConjugateIf(bool conjugate, std::complex<T> value) {
+  return conjugate ? std::conj(value) : value;
+}
+
 inline bool MultiplyAdd(bool a, bool b, bool sum) { return sum || (a && b); }
 
 // Spelled out, because std::complex's product turns some NaNs into infinities and the GPU does not.

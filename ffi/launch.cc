@@ -1,5 +1,7 @@
 // Launches any of our kernels from the cubin and recipe that its custom call carries. Nothing here
 // allocates device memory, synchronises or reads device data, so a launch can be captured.
+#include "launch.h"
+
 #include <atomic>
 
 #include "errors.h"
@@ -15,32 +17,6 @@ constexpr uintptr_t kBufferAlignment = 16;
 
 std::atomic<uint64_t> launch_count{0};
 std::atomic<uint64_t> capture_count{0};
-
-// The buffers' addresses, once they are known to be the buffers that the recipe describes.
-std::vector<void*> CheckedAddresses(const Recipe& recipe, ffi::RemainingArgs operands,
-                                    ffi::RemainingRets results) {
-  std::vector<BufferType> types;
-  std::vector<void*> addresses;
-  const auto add = [&](const ffi::AnyBuffer& buffer) {
-    Require(reinterpret_cast<uintptr_t>(buffer.untyped_data()) % kBufferAlignment == 0, "buffer ",
-            types.size(), " is not aligned to ", kBufferAlignment, " bytes");
-    types.push_back(
-        {static_cast<int64_t>(buffer.element_type()), static_cast<int64_t>(buffer.size_bytes())});
-    addresses.push_back(buffer.untyped_data());
-  };
-  for (size_t index = 0; index < operands.size(); ++index) {
-    auto operand = operands.get<ffi::AnyBuffer>(index);
-    Require(operand.has_value(), "operand ", index, " is not a buffer");
-    add(*operand);
-  }
-  for (size_t index = 0; index < results.size(); ++index) {
-    auto result = results.get<ffi::AnyBuffer>(index);
-    Require(result.has_value(), "result ", index, " is not a buffer");
-    add(**result);
-  }
-  CheckBuffers(recipe, types);
-  return addresses;
-}
 
 // Only the width matters: the copy engine does no arithmetic for us.
 CUtensorMapDataType TensorMapType(int64_t element_bytes) {
@@ -103,10 +79,7 @@ void Enqueue(const Recipe& recipe, const Kernel& kernel, void** parameters, CUst
                                     ", with ", recipe.shared_bytes,
                                     " bytes of shared memory: ", Describe(status)));
   }
-  CUstreamCaptureStatus capture;
-  Check(Cuda().cuStreamIsCapturing(stream, &capture), "query the stream");
-  ++launch_count;
-  if (capture == CU_STREAM_CAPTURE_STATUS_ACTIVE) ++capture_count;
+  CountLaunch(stream);
 }
 
 // XLA's initialize stage, which comes before any capture.
@@ -120,52 +93,84 @@ ffi::Error Launch(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRe
                   std::string_view encoded, std::string_view cubin) {
   return ReportErrors([&] {
     const Recipe recipe = DecodeRecipe(encoded, cubin);
-    std::vector<void*> addresses = CheckedAddresses(recipe, operands, results);
-    const ScopedContext context(stream);
-    const Kernel& kernel = FindKernel(context, recipe, cubin);
-
-    const size_t count = recipe.arguments.size();
-    Require(count == kernel.parameter_bytes.size(), "the recipe has ", count,
-            " arguments, but the kernel takes ", kernel.parameter_bytes.size());
-    std::vector<CUtensorMap> maps(count);
-    std::vector<void*> parameters(count);
-    for (size_t index = 0; index < count; ++index) {
-      const Argument& argument = recipe.arguments[index];
-      size_t bytes;
-      if (const auto* pointer = std::get_if<PointerArgument>(&argument)) {
-        parameters[index] = &addresses[pointer->buffer];
-        bytes = sizeof(void*);
-      } else if (const auto* words = std::get_if<WordsArgument>(&argument)) {
-        parameters[index] = const_cast<char*>(words->bytes.data());
-        bytes = words->bytes.size();
-      } else {
-        const auto& map = std::get<TensorMapArgument>(argument);
-        EncodeTensorMap(map, addresses[map.buffer], &maps[index]);
-        parameters[index] = &maps[index];
-        bytes = sizeof(CUtensorMap);
-      }
-      Require(bytes == kernel.parameter_bytes[index], "argument ", index, " has ", bytes,
-              " bytes, but the kernel takes ", kernel.parameter_bytes[index]);
-    }
-    Enqueue(recipe, kernel, parameters.data(), stream);
+    LaunchKernel(ScopedContext(stream), stream, recipe, cubin,
+                 CheckedAddresses(recipe.buffers, operands, results));
   });
-}
-
-template <ffi::ExecutionStage stage>
-auto Signature() {
-  return ffi::Ffi::Bind<stage>()
-      .template Ctx<ffi::PlatformStream<CUstream>>()
-      .RemainingArgs()
-      .RemainingRets()
-      .template Attr<std::string_view>("recipe")
-      .template Attr<std::string_view>("cubin");
 }
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxGemmLoad, Load, Signature<ffi::ExecutionStage::kInitialize>(),
+std::vector<void*> CheckedAddresses(const std::vector<BufferType>& described,
+                                    ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  std::vector<BufferType> types;
+  std::vector<void*> addresses;
+  const auto add = [&](const ffi::AnyBuffer& buffer) {
+    Require(reinterpret_cast<uintptr_t>(buffer.untyped_data()) % kBufferAlignment == 0, "buffer ",
+            types.size(), " is not aligned to ", kBufferAlignment, " bytes");
+    types.push_back(
+        {static_cast<int64_t>(buffer.element_type()), static_cast<int64_t>(buffer.size_bytes())});
+    addresses.push_back(buffer.untyped_data());
+  };
+  for (size_t index = 0; index < operands.size(); ++index) {
+    auto operand = operands.get<ffi::AnyBuffer>(index);
+    Require(operand.has_value(), "operand ", index, " is not a buffer");
+    add(*operand);
+  }
+  for (size_t index = 0; index < results.size(); ++index) {
+    auto result = results.get<ffi::AnyBuffer>(index);
+    Require(result.has_value(), "result ", index, " is not a buffer");
+    add(**result);
+  }
+  CheckBuffers(described, types);
+  return addresses;
+}
+
+void LaunchKernel(const ScopedContext& context, CUstream stream, const Recipe& recipe,
+                  std::string_view cubin, std::vector<void*> addresses) {
+  const Kernel& kernel = FindKernel(context, recipe, cubin);
+  const size_t count = recipe.arguments.size();
+  Require(count == kernel.parameter_bytes.size(), "the recipe has ", count,
+          " arguments, but the kernel takes ", kernel.parameter_bytes.size());
+  std::vector<CUtensorMap> maps(count);
+  std::vector<std::vector<void*>> structs(count);
+  std::vector<void*> parameters(count);
+  for (size_t index = 0; index < count; ++index) {
+    const Argument& argument = recipe.arguments[index];
+    size_t bytes;
+    if (const auto* pointer = std::get_if<PointerArgument>(&argument)) {
+      parameters[index] = &addresses[pointer->buffer];
+      bytes = sizeof(void*);
+    } else if (const auto* pointers = std::get_if<PointersArgument>(&argument)) {
+      for (const int64_t buffer : pointers->buffers) {
+        structs[index].push_back(buffer == kNoBuffer ? nullptr : addresses[buffer]);
+      }
+      parameters[index] = structs[index].data();
+      bytes = structs[index].size() * sizeof(void*);
+    } else if (const auto* words = std::get_if<WordsArgument>(&argument)) {
+      parameters[index] = const_cast<char*>(words->bytes.data());
+      bytes = words->bytes.size();
+    } else {
+      const auto& map = std::get<TensorMapArgument>(argument);
+      EncodeTensorMap(map, addresses[map.buffer], &maps[index]);
+      parameters[index] = &maps[index];
+      bytes = sizeof(CUtensorMap);
+    }
+    Require(bytes == kernel.parameter_bytes[index], "argument ", index, " has ", bytes,
+            " bytes, but the kernel takes ", kernel.parameter_bytes[index]);
+  }
+  Enqueue(recipe, kernel, parameters.data(), stream);
+}
+
+void CountLaunch(CUstream stream) {
+  CUstreamCaptureStatus capture;
+  Check(Cuda().cuStreamIsCapturing(stream, &capture), "query the stream");
+  ++launch_count;
+  if (capture == CU_STREAM_CAPTURE_STATUS_ACTIVE) ++capture_count;
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxGemmLoad, Load, StreamHandler<ffi::ExecutionStage::kInitialize>(),
                               {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxGemmLaunch, Launch, Signature<ffi::ExecutionStage::kExecute>(),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxGemmLaunch, Launch, StreamHandler<ffi::ExecutionStage::kExecute>(),
                               {ffi::Traits::kCmdBufferCompatible});
 
 uint64_t LaunchCount() { return launch_count; }

@@ -2,6 +2,8 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include "cublas_library.h"
+#include "cublas_recipe.h"
 #include "handlers.h"
 #include "kernel_table.h"
 #include "recipe.h"
@@ -15,11 +17,20 @@ nb::capsule Capsule(XLA_FFI_Handler* handler) {
   return nb::capsule(reinterpret_cast<void*>(handler));
 }
 
+nb::dict Stages(XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
+  nb::dict stages;
+  stages["initialize"] = Capsule(initialize);
+  stages["execute"] = Capsule(execute);
+  return stages;
+}
+
+template <auto decode>
 void CheckRecipe(nb::bytes recipe, nb::bytes cubin,
                  const std::vector<std::pair<int64_t, int64_t>>& buffers) {
   std::vector<BufferType> types;
   for (const auto& [element_type, bytes] : buffers) types.push_back({element_type, bytes});
-  CheckBuffers(DecodeRecipe({recipe.c_str(), recipe.size()}, {cubin.c_str(), cubin.size()}), types);
+  CheckBuffers(decode({recipe.c_str(), recipe.size()}, {cubin.c_str(), cubin.size()}).buffers,
+               types);
 }
 
 }  // namespace
@@ -27,15 +38,14 @@ void CheckRecipe(nb::bytes recipe, nb::bytes cubin,
 NB_MODULE(_jax_gemm_ffi, module) {
   module.attr("jaxlib_version") = JAXLIB_VERSION;
   module.def("host_handler", [] { return Capsule(JaxGemmHost); });
-  module.def("launch_handlers", [] {
-    nb::dict stages;
-    stages["initialize"] = Capsule(JaxGemmLoad);
-    stages["execute"] = Capsule(JaxGemmLaunch);
-    return stages;
-  });
-  module.def("check_recipe", CheckRecipe,
+  module.def("host_to_complex_handler", [] { return Capsule(JaxGemmHostToComplex); });
+  module.def("launch_handlers", [] { return Stages(JaxGemmLoad, JaxGemmLaunch); });
+  module.def("cublas_handlers", [] { return Stages(JaxGemmCublasPrepare, JaxGemmCublas); });
+  module.def("check_recipe", CheckRecipe<DecodeRecipe>,
              "The launcher's checks, without a GPU. Buffers are (XLA element type, bytes) pairs.");
+  module.def("check_cublas_recipe", CheckRecipe<DecodeCublasRecipe>);
   module.def("launch_count", LaunchCount);
   module.def("capture_count", CaptureCount);
   module.def("loaded_kernel_count", LoadedKernelCount);
+  module.def("cublas_handle_count", CublasHandleCount);
 }

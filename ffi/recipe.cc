@@ -9,7 +9,7 @@ constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxListLength = 64;
 constexpr int64_t kMaxStructWords = 512;  // a kernel's parameters may fill 4 KiB
 
-enum ArgumentKind { kPointer, kWords, kTensorMap };
+enum ArgumentKind { kPointer, kWords, kTensorMap, kPointers };
 
 size_t ReadBufferIndex(WordReader& reader, const Recipe& recipe) {
   return reader.Word("buffer index", 0, recipe.buffers.size() - 1);
@@ -36,18 +36,37 @@ TensorMapArgument ReadTensorMap(WordReader& reader, const Recipe& recipe) {
   return map;
 }
 
+PointersArgument ReadPointers(WordReader& reader, const Recipe& recipe) {
+  std::vector<int64_t> buffers(reader.Word("pointer count", 1, kMaxListLength));
+  for (int64_t& buffer : buffers) {
+    buffer = reader.Word("buffer index", kNoBuffer, recipe.buffers.size() - 1);
+  }
+  return {buffers};
+}
+
 Argument ReadArgument(WordReader& reader, const Recipe& recipe) {
-  switch (reader.Word("argument kind", kPointer, kTensorMap)) {
+  switch (reader.Word("argument kind", kPointer, kPointers)) {
     case kPointer:
       return PointerArgument{ReadBufferIndex(reader, recipe)};
     case kWords:
       return WordsArgument{reader.Words("struct", reader.Word("struct size", 1, kMaxStructWords))};
+    case kPointers:
+      return ReadPointers(reader, recipe);
     default:
       return ReadTensorMap(reader, recipe);
   }
 }
 
 }  // namespace
+
+std::vector<BufferType> ReadBufferTypes(WordReader& reader) {
+  std::vector<BufferType> buffers(reader.Word("buffer count", 1, kMaxListLength));
+  for (BufferType& buffer : buffers) {
+    buffer.element_type = reader.Word("element type");
+    buffer.bytes = reader.Word("buffer size", 0, kInt64Max - 1);
+  }
+  return buffers;
+}
 
 Recipe DecodeRecipe(std::string_view encoded, std::string_view cubin) {
   WordReader reader(encoded);
@@ -66,22 +85,18 @@ Recipe DecodeRecipe(std::string_view encoded, std::string_view cubin) {
   recipe.cluster = reader.Word("cluster size", 1, kInt32Max);
   recipe.shared_bytes = reader.Word("shared memory size", 0, kInt32Max);
 
-  recipe.buffers.resize(reader.Word("buffer count", 1, kMaxListLength));
-  for (BufferType& buffer : recipe.buffers) {
-    buffer.element_type = reader.Word("element type");
-    buffer.bytes = reader.Word("buffer size", 0, kInt64Max - 1);
-  }
+  recipe.buffers = ReadBufferTypes(reader);
   recipe.arguments.resize(reader.Word("argument count", 1, kMaxListLength));
   for (Argument& argument : recipe.arguments) argument = ReadArgument(reader, recipe);
   reader.ExpectEnd();
   return recipe;
 }
 
-void CheckBuffers(const Recipe& recipe, const std::vector<BufferType>& actual) {
-  Require(actual.size() == recipe.buffers.size(), "the call has ", actual.size(),
-          " buffers, but its recipe describes ", recipe.buffers.size());
+void CheckBuffers(const std::vector<BufferType>& described, const std::vector<BufferType>& actual) {
+  Require(actual.size() == described.size(), "the call has ", actual.size(),
+          " buffers, but its recipe describes ", described.size());
   for (size_t index = 0; index < actual.size(); ++index) {
-    const BufferType& expected = recipe.buffers[index];
+    const BufferType& expected = described[index];
     Require(actual[index].element_type == expected.element_type, "buffer ", index,
             " has XLA element type ", actual[index].element_type, ", but its recipe says ",
             expected.element_type);

@@ -11,6 +11,7 @@ namespace jax_gemm {
 
 constexpr int64_t kRecipeVersion = 1;
 constexpr int kMaxTensorRank = 5;
+constexpr int64_t kNoBuffer = -1;
 
 using Digest = std::array<int64_t, 2>;
 
@@ -21,6 +22,11 @@ struct BufferType {
 
 struct PointerArgument {
   size_t buffer;
+};
+
+// A struct of pointers, passed by value.
+struct PointersArgument {
+  std::vector<int64_t> buffers;  // or kNoBuffer for a null pointer
 };
 
 // A struct of 64-bit integers, passed by value. It points into the encoded recipe.
@@ -38,7 +44,7 @@ struct TensorMapArgument {
   std::array<uint32_t, kMaxTensorRank> box;
 };
 
-using Argument = std::variant<PointerArgument, WordsArgument, TensorMapArgument>;
+using Argument = std::variant<PointerArgument, PointersArgument, WordsArgument, TensorMapArgument>;
 
 struct Recipe {
   Digest cubin_digest;
@@ -49,8 +55,11 @@ struct Recipe {
   std::vector<Argument> arguments;
 };
 
-// Both throw std::invalid_argument with the cause.
+class WordReader;
+
+// These throw std::invalid_argument with the cause.
+std::vector<BufferType> ReadBufferTypes(WordReader& reader);
 Recipe DecodeRecipe(std::string_view encoded, std::string_view cubin);
-void CheckBuffers(const Recipe& recipe, const std::vector<BufferType>& actual);
+void CheckBuffers(const std::vector<BufferType>& described, const std::vector<BufferType>& actual);
 
 }  // namespace jax_gemm

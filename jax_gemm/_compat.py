@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax._src.core import auto_insert_reshard
 from jax._src.interpreters.mlir import _platforms_for_eqn
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
@@ -45,6 +46,23 @@ def register_batching_rule(primitive: core.Primitive, rule: Callable[..., Any]) 
     batching.fancy_primitive_batchers[primitive] = rule
 
 
+def vary_together(*arrays: jax.Array) -> Sequence[jax.Array]:
+    """Inside `shard_map`, a primitive's operands must all vary over the same mesh axes."""
+    return auto_insert_reshard(*arrays)
+
+
+def any_split(arrays: Sequence[Any]) -> bool:
+    """Whether the type of any says that it is not simply the same on every device."""
+    specs = (jax.typeof(array).sharding.spec for array in arrays)
+    return any(any(spec.partitions) or spec.unreduced or spec.reduced for spec in specs)
+
+
+def unsplit_like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
+    """A type on the same mesh as `aval`, varying over the same axes."""
+    sharding = aval.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return aval.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
+
+
 def run_edited(
     function: Callable[..., jax.Array],
     arguments: Sequence[Any],
@@ -68,8 +86,14 @@ def lower_function(
     function: Callable[..., jax.Array], ctx: Any, values: Sequence[Any], avals: Sequence[Any]
 ) -> Any:
     """Lowers `function` of `values`, which need not be the operands that `ctx` describes."""
-    # The types were settled while tracing, perhaps under a setting that has since ended.
-    with jax.enable_x64(True):
+    # The types were settled while tracing, perhaps under a setting that has since ended. But that
+    # setting is also the width of symbolic sizes, which must match the rest of the module.
+    is_static = all(isinstance(size, int) for aval in avals for size in aval.shape)
+    with (
+        jax.enable_x64(True) if is_static else contextlib.nullcontext(),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
         return mlir.lower_fun(function, multiple_results=False)(
             ctx.replace(avals_in=avals), *values
         )
@@ -100,6 +124,19 @@ def may_be_sharded(ctx: Any) -> bool:
 def producer(value: Any) -> Any:
     """The MLIR operation that made `value`, or None for an argument."""
     return None if isinstance(value.owner, mlir.ir.Block) else value.owner.operation
+
+
+def is_kept_argument(value: Any) -> bool:
+    """Whether `value` is an argument of the whole program that the caller did not donate."""
+    if producer(value) is not None:
+        return False
+    attributes = value.owner.owner.operation.attributes
+    if "sym_name" not in attributes or attributes["sym_name"].value != "main":
+        return False
+    if "arg_attrs" not in attributes:
+        return True
+    own = attributes["arg_attrs"][mlir.ir.BlockArgument(value).arg_number]
+    return "tf.aliasing_output" not in own and "jax.buffer_donor" not in own
 
 
 def static_shape(value: Any) -> tuple[int, ...] | None:

@@ -11,7 +11,7 @@ class Element(NamedTuple):
 
 ELEMENTS = {
     "bool": Element(1, "Bool", 1),
-    "int8": Element(1, "u8", 2),
+    "int8": Element(1, "i8", 2),
     "int16": Element(2, "u16", 3),
     "int32": Element(4, "u32", 4),
     "int64": Element(8, "u64", 5),
@@ -28,3 +28,9 @@ ELEMENTS = {
 }
 
 HALF_FLOATS = ("float16", "bfloat16")
+BYTE_INTEGERS = ("int8", "uint8")
+BYTE_TYPES = ("bool", *BYTE_INTEGERS)
+
+
+def is_exact(dtype: str) -> bool:
+    return dtype == "bool" or "int" in dtype

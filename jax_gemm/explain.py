@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_gemm import lowering
+from jax_gemm.lowering import route
 from jax_gemm.runtime import discovery
 
 _BUFFER_NAMES = ("the first operand", "the second operand", "the result")
@@ -35,11 +35,12 @@ class Report:
         return "\n".join(lines) or "No jax_gemm products."
 
 
-def _product(decision: lowering.Decision) -> Product:
+def _product(decision: route.Decision) -> Product:
     name, reason, plan = decision.choice
     details = []
     if plan is not None:
-        details = [plan.summary, *(f"copies {_BUFFER_NAMES[at]}" for at in sorted(plan.repacks))]
+        copied = (_BUFFER_NAMES[min(position, 2)] for position in sorted(plan.repacks))
+        details = [plan.summary, *(f"copies {buffer}" for buffer in copied)]
     return Product(decision.product, name, reason, "; ".join(details))
 
 
@@ -71,7 +72,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
 
         platforms = ("cuda",) if discovery.target_override() else None
         traced = jax.jit(call).trace(arrays)
-        with lowering.dry_run() as decisions:
+        with route.dry_run() as decisions:
             traced.lower(lowering_platforms=platforms)
         return Report(tuple(map(_product, decisions)))
 

@@ -10,13 +10,14 @@ import jax
 import jaxlib
 
 from jax_gemm import planner
-from jax_gemm.device import CPU, Device
+from jax_gemm.device import CPU
+from jax_gemm.lowering import route
 from jax_gemm.problem import Axis, Problem
-from jax_gemm.runtime import cache, compiler, discovery
+from jax_gemm.runtime import cache, compiler, cutlass_headers, discovery
 from jax_gemm.runtime.extension import native
 
 # Any implementation that can run on a device at all takes this product.
-_PROBE = Problem.from_axes([Axis(8, 1, 1, 0)], "bfloat16", "bfloat16")
+_PROBE = Problem.from_axes([Axis(8, 1, 1, 0)], "float16", "float16")
 
 
 def _version() -> str:
@@ -49,20 +50,26 @@ def _cache_line() -> str:
     return f"{path} is not writable; set JAX_GEMM_CACHE_DIR to a folder that is"
 
 
-def _implementation_lines() -> Iterator[tuple[str, str]]:
-    gpu: Device | str
+def _missing_headers(name: str) -> str | None:
     try:
-        gpu = discovery.find_gpu()
-    except (discovery.NoDeviceError, ValueError) as error:
+        if name == "cutlass":
+            cutlass_headers.find()
+    except cutlass_headers.MissingHeadersError as error:
+        return error.cause
+    return None
+
+
+def _implementation_lines() -> Iterator[tuple[str, str]]:
+    try:
+        gpu = route.usable_gpu(warn=False)
+    except ValueError as error:
         gpu = str(error)
-    else:
-        gpu = compiler.obstacle(gpu.capability) or gpu
     for name, implementation in planner.IMPLEMENTATIONS.items():
         if implementation.refusal(_PROBE, CPU) is None:
             yield name, "ready on the CPU"
         elif isinstance(gpu, str):
             yield name, f"unavailable: {gpu}"
-        elif refusal := implementation.refusal(_PROBE, gpu):
+        elif refusal := implementation.refusal(_PROBE, gpu) or _missing_headers(name):
             yield name, f"unavailable: {refusal}"
         else:
             yield name, f"ready for {gpu.name}"

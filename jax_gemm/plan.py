@@ -11,6 +11,12 @@ class Pointer(NamedTuple):
     buffer: int  # its position in the call
 
 
+class Pointers(NamedTuple):
+    """A struct of pointers, passed by value. None is a null pointer."""
+
+    buffers: tuple[int | None, ...]
+
+
 class Words(NamedTuple):
     """A struct of 64-bit integers, passed by value."""
 
@@ -31,13 +37,17 @@ class TensorMap(NamedTuple):
 class Kernel(NamedTuple):
     source: str
     architecture: str
+    needs_cutlass: bool = False
+
+
+Argument = Pointer | Pointers | Words | TensorMap
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
     kernel: Kernel
     capability: int
-    arguments: tuple[Pointer | Words | TensorMap, ...]
+    arguments: tuple[Argument, ...]
     blocks: int
     threads: int
     cluster: int = 1
@@ -50,6 +60,38 @@ class HostLoops:
 
     kept: tuple[tuple[int, ...], ...]
     summed: tuple[tuple[int, ...], ...]
+    conjugated: tuple[bool, bool] = (False, False)
+    scaled: bool = False
+    indexed: bool = False
+
+
+class BlasMatrices(NamedTuple):
+    """Column-major matrices, or a table of pointers to them."""
+
+    buffer: int
+    byte_offset: int
+    operation: str  # "N", "T" or "C"
+    leading: int
+    stride: int
+
+
+class BlasCall(NamedTuple):
+    sizes: tuple[int, int, int, int]  # m, n, k and batch, in cuBLAS's terms
+    dtype: str
+    out_dtype: str
+    tf32: bool
+    tables: bool
+    scalars: tuple[int, int] | None  # the buffers of alpha and beta
+    matrices: tuple[BlasMatrices, ...]  # a, b and c
+
+
+@dataclasses.dataclass(frozen=True)
+class BlasSteps:
+    """cuBLAS calls, and launches of one helper kernel. Scratch starts with cuBLAS's workspace."""
+
+    steps: tuple[Launch | BlasCall, ...]
+    workspace_bytes: int
+    scratch_bytes: int
 
 
 class Repack(NamedTuple):
@@ -67,6 +109,6 @@ class Repack(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    call: Launch | HostLoops
+    call: Launch | HostLoops | BlasSteps
     summary: str
     repacks: Mapping[int, Repack] = dataclasses.field(default_factory=dict)  # by position

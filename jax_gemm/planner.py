@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from jax_gemm.device import Device
-from jax_gemm.implementations import hopper, host, naive, tiny
+from jax_gemm.implementations import cublas, cutlass, half, hopper, host, naive, simt, tiny
 from jax_gemm.plan import Plan
 from jax_gemm.problem import Problem
 
@@ -23,9 +23,15 @@ class Implementation(Protocol):
 IMPLEMENTATIONS: dict[str, Implementation] = {
     "tiny": tiny,
     "hopper": hopper,
+    "cublas": cublas,
+    "simt": simt,
     "naive": naive,
     "host": host,
+    "cutlass": cutlass,
+    "half": half,
 }
+# `cutlass` compiles for seconds and needs more headers, and `half` is inexact.
+_ONLY_BY_NAME = ("cutlass", "half")
 
 
 class Request(NamedTuple):
@@ -64,18 +70,19 @@ def choose(problem: Problem, device: Device, request: Request) -> Choice:
     def take(name: str, reason: str) -> Choice:
         return Choice(name, reason, IMPLEMENTATIONS[name].plan(problem, device))
 
+    unnamed = [name for name in able if name not in _ONLY_BY_NAME]
     if request.name is None:
-        for name in able:
+        for name in unnamed:
             if advantage := IMPLEMENTATIONS[name].advantage(problem, device):
                 return take(name, advantage)
         return Choice("xla", f"no kernel of ours is known to be clearly faster on {device.name}")
     if request.name in able:
         return take(request.name, "asked for by name")
     if request.name == "native":
-        if able:
-            return take(able[0], "the best native implementation that accepts it")
+        if unnamed:
+            return take(unnamed[0], "the best native implementation that accepts it")
         raise refuse(request, problem, str(refusals["naive"]), able)
     refusal = str(refusals[request.name])
-    if request.derived and able:
-        return take(able[0], f"a derivative that {request.name!r} refuses, as {refusal}")
+    if request.derived and unnamed:
+        return take(unnamed[0], f"a derivative that {request.name!r} refuses, as {refusal}")
     raise refuse(request, problem, refusal, able)

@@ -29,6 +29,22 @@ class Axis(NamedTuple):
 UNIT_AXIS = Axis(1, 0, 0, 0)
 
 
+class Scaling(NamedTuple):
+    """The result is alpha times the product, plus beta times any addend."""
+
+    has_addend: bool
+    alpha_may_be_zero: bool
+    xla_can_fold: bool = False  # into its own product: alpha is a number, and any beta is 1
+    in_place: bool = False  # the addend's buffer may become the result's
+
+
+class Indexing(NamedTuple):
+    """Indices on the device choose the matrices of a and b for each of `pairs` products."""
+
+    pairs: int
+    sums_pairs: bool  # a matrix of the result is the sum of a run of pairs, not one pair
+
+
 def total_size(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
@@ -68,7 +84,10 @@ class Problem:
     """A non-empty product. The buffers are dense, and each axis is as long as merging can make it.
 
     Rows or columns that do not merge into one axis become batch axes, along which the other
-    operand is shared.
+    operand is shared. With indexing, each buffer has a batch axis of its own instead.
+
+    The call's operands are a and b; then with scaling alpha, beta and any addend; or with indexing
+    the indices into a and b, and the start of each run of pairs if they are summed.
     """
 
     batch: tuple[Axis, ...]  # outermost in c first
@@ -76,9 +95,13 @@ class Problem:
     n: Axis
     k: tuple[Axis, ...]  # at least one
     dtype: str  # of both operands
-    out_dtype: str  # the same, or float32 from a 16-bit float
-    highest: bool = False  # XLA would have to multiply float32 without TF32
+    out_dtype: str  # the same, float32 from a 16-bit float, or int32 from an 8-bit integer
+    highest: bool = False  # float32 may not be multiplied as TF32
+    converted: bool = False  # XLA's own product would have other types
     swapped: bool = False  # a is the call's second operand
+    conjugated: tuple[bool, bool] = (False, False)  # the call's first and second operand
+    scaling: Scaling | None = None
+    indexing: Indexing | None = None
 
     @classmethod
     def from_axes(
@@ -118,7 +141,21 @@ class Problem:
 
     @property
     def batch_size(self) -> int:
-        return total_size(self.batch)
+        """The matrices in the result."""
+        return total_size(axis for axis in self.batch if axis.c)
+
+    @property
+    def batch_loops(self) -> tuple[Axis, ...]:
+        """The batch as a kernel steps through it: at least one axis, and just one if indexed."""
+        if self.indexing is None:
+            return self.batch or (UNIT_AXIS,)
+        strides = (sum(axis.stride(buffer) for axis in self.batch) for buffer in BUFFERS)
+        return (Axis(self.batch_size, *strides),)
+
+    @property
+    def pairs(self) -> int:
+        """The products of two matrices."""
+        return self.indexing.pairs if self.indexing else self.batch_size
 
     @property
     def k_size(self) -> int:
@@ -137,14 +174,27 @@ class Problem:
 
     def position(self, buffer: Buffer) -> int:
         """The buffer's place in the custom call: the operands, then the result."""
-        return ("bac" if self.swapped else "abc").index(buffer)
+        if buffer == "c":
+            return 2 + len(self.extra_positions)
+        return ("ba" if self.swapped else "ab").index(buffer)
+
+    @property
+    def extra_positions(self) -> range:
+        """The places of the operands that follow a and b."""
+        if self.scaling:
+            return range(2, 4 + self.scaling.has_addend)
+        return range(2, 4 + self.indexing.sums_pairs if self.indexing else 2)
+
+    def is_conjugated(self, buffer: Buffer) -> bool:
+        return buffer != "c" and self.conjugated[self.position(buffer)]
 
     def loop_nest(self) -> tuple[list[Axis], list[Axis]]:
         """The result's axes in memory order, and the summed axes. Neither list is empty."""
-        kept = [axis for axis in (*self.batch, self.m, self.n) if axis.size > 1]
-        return sorted(kept, key=lambda axis: -axis.c) or [UNIT_AXIS], list(self.k)
+        outermost, batch = (self.batch_loops, ()) if self.indexing else ((), self.batch)
+        kept = [axis for axis in (*batch, self.m, self.n) if axis.size > 1]
+        return [*outermost, *sorted(kept, key=lambda axis: -axis.c)] or [UNIT_AXIS], list(self.k)
 
     def __str__(self) -> str:
         types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype}->{self.out_dtype}"
-        count = f"{self.batch_size} of " if self.batch else ""
+        count = f"{self.pairs} of " if self.batch else ""
         return f"{types}, {count}{self.m.size}x{self.n.size}x{self.k_size}"

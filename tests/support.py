@@ -15,27 +15,50 @@ import pytest
 from hypothesis import strategies as st
 
 import jax_gemm
-from jax_gemm.elements import ELEMENTS, HALF_FLOATS
+from jax_gemm.elements import BYTE_TYPES, ELEMENTS, HALF_FLOATS, is_exact
 from jax_gemm.problem import Axis, Problem
 
 ROOT = Path(__file__).parents[1]
+TRANSPOSES = ("", "a", "b", "ab")
+# A worker keeps the GPU memory that it has used, so tests that take gigabytes share two workers.
+HUGE_AXES, HUGE_ARRAYS = map(pytest.mark.xdist_group, ("huge-axes", "huge-arrays"))
+IN_A_GRAPH = {
+    "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+}
 FLOATS = (*HALF_FLOATS, "float32", "float64", "complex64", "complex128")
+
+EXACT = tuple(filter(is_exact, ELEMENTS))
 
 MARKS = {
     "host": [],
-    "naive": [pytest.mark.gpu],
-    "tiny": [pytest.mark.gpu],
     "hopper": [pytest.mark.gpu, pytest.mark.hopper],
+    **{name: [pytest.mark.gpu] for name in ("naive", "tiny", "simt", "half", "cublas", "cutlass")},
 }
-KERNELS = ("naive", "tiny", "hopper")
+KERNELS = tuple(name for name in MARKS if name != "host")
+INDEXING = tuple(name for name in MARKS if name not in ("tiny", "hopper"))
+_DTYPES = {
+    "hopper": (*HALF_FLOATS, *BYTE_TYPES),
+    "half": ("float16",),
+    "cublas": (*FLOATS, *BYTE_TYPES),
+    "cutlass": FLOATS[:3],
+}
 
 
 def dtypes_of(implementation):
-    return HALF_FLOATS if implementation == "hopper" else tuple(ELEMENTS)
+    return _DTYPES.get(implementation, tuple(ELEMENTS))
+
+
+def taking(dtype, names=tuple(MARKS)):
+    return tuple(name for name in names if dtype in dtypes_of(name))
+
+
+def other_than(*excluded):
+    return tuple(name for name in MARKS if name not in excluded)
 
 
 def usual_dtype(implementation):
-    return "bfloat16" if implementation == "hopper" else "float32"
+    return {"hopper": "bfloat16", "half": "float16"}.get(implementation, "float32")
 
 
 def each_implementation(names=tuple(MARKS)):
@@ -73,6 +96,10 @@ def widened(array):
     if array.dtype.kind in "biu":
         return array.astype(np.int64)
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def exact(a, b):
+    return (widened(a) @ widened(b)).astype(a.dtype)
 
 
 def run_poisoned(function, *operands):
@@ -129,6 +156,29 @@ def check_matmul(implementation, a_shape, b_shape, dtype, transposed="", out_dty
     assert_same(actual, on_cpu(functools.partial(product, jnp.matmul, **options), a, b))
 
 
+def check_gemm(implementation, a_shape, b_shape, dtype, trans="NN", c_dtype=None, **scalars):
+    """Holds gemm to float64's result, exactly: with c kept and the scalars numbers, and with c
+    donated and the scalars traced. The shapes are those of op(a) and op(b)."""
+
+    def stored(matrix, op):
+        return matrix if op == "N" else (matrix.conj() if op == "C" else matrix).mT.copy()
+
+    is_complex = "complex" in dtype
+    scalars = {"alpha": 2 - 1j * is_complex, "beta": 3j if is_complex else -3, **scalars}
+    scalars = {name: x if is_complex else int(x.real) for name, x in scalars.items()}
+    a, b = integers(a_shape, dtype, 0), integers(b_shape, dtype, 1)
+    product = widened(a) @ widened(b)
+    c = integers(product.shape, c_dtype or dtype, 2)
+    expected = (scalars["alpha"] * product + scalars["beta"] * widened(c)).astype(c.dtype)
+
+    operands = (*map(stored, (a, b), trans), c)
+    gemm = functools.partial(
+        jax_gemm.gemm, trans_a=trans[0], trans_b=trans[1], implementation=implementation
+    )
+    assert_same(run_poisoned(functools.partial(gemm, **scalars), *operands), expected)
+    assert_same(jax.jit(gemm, donate_argnums=2)(*map(jnp.array, operands), **scalars), expected)
+
+
 @st.composite
 def contractions(draw, sides, depths, most_elements=2**20):
     """Subscripts and sizes with up to two axes of each role, in any order in each array."""
@@ -169,9 +219,19 @@ def lowered_text(function, *operands, platform="cuda"):
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
+def chosen(function, *operands):
+    return [each.implementation for each in jax_gemm.explain(function)(*operands).products]
+
+
+def temporary_bytes(function, *operands, **options):
+    return (
+        jax.jit(function, **options).lower(*operands).compile().memory_analysis().temp_size_in_bytes
+    )
+
+
 def operations(text):
     """The module's operations in order, with a custom call as its target."""
-    found = re.findall(r"stablehlo\.(\w+)(?: @(\w+))?", text)
+    found = re.findall(r"(?<!#)stablehlo\.(\w+)(?: @(\w+))?", text)
     return [target or name for name, target in found if name != "constant"]
 
 

@@ -11,7 +11,7 @@ from support import ROOT, run_python
 
 import jax_gemm
 from jax_gemm.__main__ import main
-from jax_gemm.bench import measure, timing, workloads
+from jax_gemm.bench import checks, operations, timing, workloads
 
 
 @pytest.fixture
@@ -27,6 +27,7 @@ def test_info(capsys, target):
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert lines["tiny"] == "ready for sm_86"
     assert lines["hopper"].startswith("unavailable: it needs a Hopper GPU")
+    assert lines["cutlass"] == "ready for sm_86"
     assert lines["NVRTC"].startswith("13.")
 
 
@@ -43,19 +44,36 @@ def test_bench_fails_on_a_wrong_result(capsys, one_row, monkeypatch):
     def last_element_wrong(a, b, **options):
         return jax_gemm.matmul(a, b, **options).at[-1, -1, -1].add(0.001)
 
-    monkeypatch.setattr(measure, "matmul", last_element_wrong)
+    monkeypatch.setattr(operations, "matmul", last_element_wrong)
     assert main(["bench", "tiny", "--rounds", "1"]) == 1
     assert "WRONG" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("wrong", [np.nan, 63, 0])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
+@pytest.mark.parametrize("wrong", [65, 63, 0])
 def test_the_benchmark_check_sees_a_dropped_term(dtype, wrong):
     ones = np.ones((1, 2, 64), dtype)
     result = np.full((1, 2, 2), 64, dtype)
-    assert measure.is_correct(ones, ones.mT, result)
+    assert checks.is_correct(ones, ones.mT, result)
     result[0, 1, 1] = wrong
-    assert not measure.is_correct(ones, ones.mT, result)
+    assert not checks.is_correct(ones, ones.mT, result)
+
+
+@pytest.mark.parametrize("family", ["integer", "gemm", "indexed", "to-complex"])
+def test_bench_checks_every_kind_of_row(capsys, monkeypatch, family):
+    monkeypatch.setattr(timing, "on_gpu", lambda: False)
+    assert main(["bench", family, "--rounds", "1"]) == 0
+    for name in ("matmul", "gemm", "gather_matmul", "to_complex"):
+        right = getattr(operations, name)
+        monkeypatch.setattr(operations, name, lambda *x, f=right, **y: f(*x, **y)[..., ::-1])
+    capsys.readouterr()
+    assert main(["bench", family, "--rounds", "1", "--json"]) == 1
+    assert not any(row["correct"] for row in json.loads(capsys.readouterr().out)["rows"])
+
+
+def test_the_benchmark_check_refuses_nan():
+    ones = np.ones((1, 1, 1))
+    assert not checks.is_correct(ones, ones, np.nan * ones)
 
 
 def test_bench_names_the_families_when_given_another(capsys):
@@ -75,9 +93,37 @@ def test_the_demo(platform, expected):
     assert "matches jnp.matmul" in output
 
 
+@pytest.mark.parametrize(
+    ("platform", "expected"),
+    [
+        ("cpu", ["xla", "host"]),
+        pytest.param(
+            "cuda",
+            ["xla", "naive", "simt", "half", "cutlass", "cublas", "hopper"],
+            marks=[pytest.mark.gpu, pytest.mark.hopper, pytest.mark.heavy],
+        ),
+    ],
+)
+def test_the_comparison_of_implementations(platform, expected):
+    code = "import runpy; runpy.run_path('examples/six_ways.py', run_name='__main__')"
+    rows = re.findall(
+        r"^(\w+) +[\d.]+ +[\d.]+ +(\S+)$", run_python(code, JAX_PLATFORMS=platform), re.M
+    )
+    assert [name for name, _ in rows] == expected
+    assert all(0 < float(error) < (0.02 if name == "half" else 0.001) for name, error in rows)
+
+
 def test_the_readme_example():
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert "complex64[1048576,3,3]" in run_python(example, JAX_PLATFORMS="cpu")
+
+
+def test_the_examples_of_the_blas_page_print_what_they_say(capsys):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/blas.md").read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
+        assert capsys.readouterr().out == example.split("  # ")[-1]
 
 
 @pytest.mark.parametrize("name", jax_gemm.__all__)

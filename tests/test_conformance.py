@@ -9,9 +9,13 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support import (
+    EXACT,
     FLOATS,
     HALF_FLOATS,
+    HUGE_ARRAYS,
+    HUGE_AXES,
     KERNELS,
+    TRANSPOSES,
     assert_same,
     check_einsum,
     check_matmul,
@@ -21,15 +25,17 @@ from support import (
     each_implementation_and_dtype,
     integers,
     matmul_on,
+    other_than,
     run_poisoned,
+    taking,
     usual_dtype,
     widened,
 )
 
 import jax_gemm
 
-LONG_SUMS = ("host", "naive", "hopper")
-TRANSPOSES = ("", "a", "b", "ab")
+LONG_SUMS = other_than("tiny")
+WIDE_SUMS = other_than("half")  # which sums in float16 by design
 
 
 @each_implementation_and_dtype()
@@ -52,7 +58,7 @@ def test_random_contractions(implementation, round_):
     shapes = contractions(sides | sides.map(lambda size: -(-size // 8) * 8), depths, 2**17)
 
     @seed(round_)
-    @settings(max_examples=12)
+    @settings(max_examples=4 if implementation == "cutlass" else 12)  # which compiles slowly
     @given(shapes, st.sampled_from(dtypes_of(implementation)))
     def check(contraction, dtype):
         check_einsum(implementation, *contraction, dtype)
@@ -102,6 +108,7 @@ def test_odd_row_pitch(implementation):
     check_matmul(implementation, (128, 128), (128, 1733), usual_dtype(implementation))
 
 
+@pytest.mark.heavy
 @each_implementation()
 @pytest.mark.parametrize("batch", [65535, 65536, 65537, 2**17])
 def test_batches_past_a_grid_dimension(implementation, batch):
@@ -109,8 +116,10 @@ def test_batches_past_a_grid_dimension(implementation, batch):
 
 
 @each_implementation_and_dtype(FLOATS)
-@pytest.mark.parametrize("positive", [False, True])
-def test_accuracy_element_by_element(implementation, dtype, positive):
+@pytest.mark.parametrize(
+    ("positive", "precision"), [(False, "highest"), (True, "highest"), (False, None)]
+)
+def test_accuracy_element_by_element(implementation, dtype, positive, precision):
     batch, side, k = (200, 31, 32) if implementation == "tiny" else (1, 72, 2000)
     rng = np.random.default_rng(0)
 
@@ -119,10 +128,13 @@ def test_accuracy_element_by_element(implementation, dtype, positive):
         return (real + 1j * imaginary if "complex" in dtype else real).astype(jnp.dtype(dtype))
 
     a, b = random(batch, side, k), random(batch, k, side)
-    actual = widened(run_poisoned(matmul_on(implementation), a, b))
+    actual = widened(run_poisoned(matmul_on(implementation, precision=precision), a, b))
     exact = widened(a) @ widened(b)
     rounding = float(jnp.finfo(dtype).eps) / 2
-    in_sum = min(rounding, 2.0**-24) * k * (abs(widened(a)) @ abs(widened(b)))
+    relative = k * (rounding if implementation == "half" else min(rounding, 2.0**-24))
+    if implementation in ("cublas", "cutlass") and dtype in ("float32", "complex64"):
+        relative += 0 if precision else 2.0**-9  # TF32, as in XLA
+    in_sum = relative * (abs(widened(a)) @ abs(widened(b)))
     assert (abs(actual - exact) <= in_sum + rounding * abs(exact)).all()
 
 
@@ -133,21 +145,23 @@ def row_times_ones(implementation, row, dtype, **options):
     return value
 
 
-@each_implementation()
+@each_implementation(WIDE_SUMS)
 def test_partial_sums_are_not_rounded_to_bfloat16(implementation):
     k = 32 if implementation == "tiny" else 8192
     assert row_times_ones(implementation, [256, 1, *[0] * (k - 3), -256], "bfloat16") == 1
 
 
-@each_implementation()
+@each_implementation(WIDE_SUMS)
 def test_partial_sums_do_not_overflow_float16(implementation):
     count, value = (16, 2**15) if implementation == "tiny" else (4096, 32)
     assert row_times_ones(implementation, [value] * count + [-value] * count, "float16") == 0
 
 
-@each_implementation(("host", "naive", "tiny"))
-def test_no_hidden_tf32(implementation):
-    assert row_times_ones(implementation, [1024.5], "float32", precision="highest") == 1024.5
+@each_implementation_and_dtype(("float32", "complex64"))
+@pytest.mark.parametrize("k", [1, 32])
+def test_no_hidden_tf32(implementation, dtype, k):
+    row = [1024.5, *[0] * (k - 1)]
+    assert row_times_ones(implementation, row, dtype, precision="highest") == 1024.5
 
 
 @each_implementation_and_dtype(FLOATS[:4])
@@ -161,34 +175,88 @@ def test_special_values_stay_where_ieee_puts_them(implementation, dtype, side):
     expected[1, [0, 2]] = np.nan
     expected[1, :2, 0] = np.inf, largest
     a, b, expected = (x.astype(jnp.dtype(dtype)) for x in (a, b, expected))
-    assert_same(run_poisoned(matmul_on(implementation), a, b), expected)
+    assert_same(run_poisoned(matmul_on(implementation, precision="highest"), a, b), expected)
 
 
-@each_implementation(("host", "naive", "tiny"))
-def test_integers_are_exact_and_wrap_around(implementation):
+@each_implementation(taking("int8"))
+def test_bytes_wrap_around(implementation):
     ones = [25] * 8 if implementation == "tiny" else [1] * 200
     assert row_times_ones(implementation, ones, "int8") == -56
     assert row_times_ones(implementation, ones, "int8", preferred_element_type="int32") == 200
+
+
+@each_implementation(taking("int64"))
+def test_wide_integers_are_exact(implementation):
     assert row_times_ones(implementation, [2**24, 1, 2**25], "int32") == 3 * 2**24 + 1
     assert row_times_ones(implementation, [2**60, 1], "int64") == 2**60 + 1
 
 
-@each_implementation(("host", "naive"))
+@each_implementation_and_dtype(EXACT[1:])
+def test_integers_over_their_whole_range(implementation, dtype):
+    k = 32 if implementation == "tiny" else 301
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    a, b = (
+        rng.integers(limits.min, limits.max, shape, dtype, True) for shape in ((70, k), (k, 45))
+    )
+    assert_same(run_poisoned(matmul_on(implementation), a, b), a @ b)
+    if limits.bits == 8 and (implementation, dtype) != ("cublas", "uint8"):
+        for wider in ("int16", "int32", "uint32"):
+            product = matmul_on(implementation, preferred_element_type=wider)
+            assert_same(run_poisoned(product, a, b), a.astype(wider) @ b.astype(wider))
+
+
+@pytest.mark.heavy
+@each_implementation(taking("int8", other_than("tiny", "cublas")))
+def test_an_int32_sum_of_bytes_wraps_around(implementation):
+    a = np.full((3, 2**17 + 64), -128, "int8")
+    product = matmul_on(implementation, preferred_element_type="int32")
+    assert_same(run_poisoned(product, a, a.T), a.astype("int32") @ a.T.astype("int32"))
+
+
+@each_implementation(taking("bool", LONG_SUMS))
 def test_a_bool_sum_is_an_or_however_many_are_true(implementation):
     assert row_times_ones(implementation, [True] * 256, "bool") == 1
+    assert (
+        row_times_ones(implementation, [True] * 256, "bool", preferred_element_type="int32") == 256
+    )
+    rng = np.random.default_rng(0)
+    a, b = rng.random((150, 400)) < 0.04, rng.random((400, 144)) < 0.04  # about half come out true
+    actual = run_poisoned(matmul_on(implementation), a, b)
+    np.testing.assert_array_equal(actual.view("uint8"), a @ b)
 
 
-@each_implementation(("host", "naive", "tiny"))
+@each_implementation(other_than("tiny", "hopper"))
+@pytest.mark.parametrize("transposed", TRANSPOSES)
+def test_just_under_and_over_a_tile(implementation, transposed):
+    for m, n, k in [(127, 129, 63), (129, 255, 65), (257, 127, 31), (120, 264, 72), (136, 248, 56)]:
+        check_matmul(implementation, (m, k), (k, n), "float16", transposed)
+
+
+@each_implementation_and_dtype(("complex64", "complex128"))
+@pytest.mark.parametrize("side", [3, 20, 25])
+def test_conjugated_operands(implementation, dtype, side):
+    a, b = (integers((40, side, side), dtype, seed) for seed in range(2))
+    for pair in (
+        lambda a, b: (a.conj(), b),
+        lambda a, b: (a, b.mT.conj()),
+        lambda a, b: (a.conj().mT, b.conj()),
+    ):
+        actual = run_poisoned(lambda a, b, pair=pair: matmul_on(implementation)(*pair(a, b)), a, b)
+        assert_same(actual, np.matmul(*pair(a, b)))
+
+
+@each_implementation(taking("float64"))
 def test_wider_result_than_the_operands(implementation):
     check_matmul(implementation, (4, 6, 7), (4, 7, 5), "float32", out_dtype="float64")
 
 
-@each_implementation()
+@each_implementation(taking("bfloat16"))
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 def test_eight_bit_floats(implementation, dtype):
     check_matmul(implementation, (3, 8, 16), (3, 16, 8), dtype, out_dtype="float32")
 
 
+@HUGE_AXES
 @pytest.mark.heavy
 @each_implementation(KERNELS)
 @pytest.mark.parametrize(
@@ -208,10 +276,10 @@ def test_eight_bit_floats(implementation, dtype):
 )
 def test_huge_axes(implementation, subscripts, sizes):
     """The first operand repeats along x with a prime period, so NumPy need only do one period."""
-    period = 251
+    period, dtype = 251, "float16"
     a_spec, b_spec, c_spec = subscripts.replace("->", ",").split(",")
-    pattern = integers([period if axis == "x" else sizes[axis] for axis in a_spec], "bfloat16")
-    b = integers([sizes[axis] for axis in b_spec], "bfloat16", 1)
+    pattern = integers([period if axis == "x" else sizes[axis] for axis in a_spec], dtype)
+    b = integers([sizes[axis] for axis in b_spec], dtype, 1)
     expected = np.einsum(subscripts, widened(pattern), widened(b)).astype(b.dtype)
 
     def repeated(array, spec):
@@ -222,8 +290,9 @@ def test_huge_axes(implementation, subscripts, sizes):
     assert jax.jit(lambda c: (c == repeated(expected, c_spec)).all())(actual)
 
 
+@HUGE_ARRAYS
 @pytest.mark.heavy
-@each_implementation(("naive", "hopper"))
+@each_implementation(other_than("host", "tiny"))
 def test_square_result_past_32_bit_indices(implementation):
-    a = jnp.ones((46341, 64), "bfloat16")
+    a = jnp.ones((46341, 64), "float16")
     assert jax.jit(lambda c: (c == 64).all())(matmul_on(implementation)(a, a.T))

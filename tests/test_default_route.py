@@ -2,9 +2,11 @@
 
 import dataclasses
 
+import jax
 import pytest
-from support import dense_problem
+from support import chosen, dense_problem, spec
 
+import jax_gemm
 from jax_gemm import planner
 from jax_gemm.device import CPU, TARGETS
 
@@ -35,6 +37,21 @@ def default(problem, device=TARGETS["sm_90"]):
         (("bfloat16", 2048, 2044, 2048), "xla"),
         (("bfloat16", 16, 50257, 768), "xla"),
         (("bfloat16", 256, 256, 50257), "xla"),
+        *(((dtype, 4096, 4096, 4096), "hopper") for dtype in ("int8", "uint8", "bool")),
+        *(((dtype, 4096, 4096, 4096), "simt") for dtype in ("int16", "int32", "uint64")),
+        (("int8", 4096, 4096, 4096, 1, "", "int32"), "xla"),
+        (("uint8", 4096, 4096, 4096, 1, "", "int32"), "hopper"),
+        (("int8", 512, 512, 512), "hopper"),
+        (("int8", 64, 64, 64), "xla"),
+        (("int8", 4096, 1, 4096), "xla"),
+        (("int16", 4, 4, 4, 2**19), "tiny"),
+        (("int16", 256, 256, 256), "xla"),
+        (("int16", 8, 4096, 4096), "xla"),
+        (("int16", 8, 8, 512, 4096), "xla"),
+        (("int32", 128, 128, 128), "xla"),
+        (("int32", 256, 256, 256), "simt"),
+        (("int32", 8, 4096, 4096), "simt"),
+        (("int64", 64, 64, 65536), "xla"),
     ],
     ids=str,
 )
@@ -50,6 +67,68 @@ def test_float32_without_tf32_is_slow_in_xla_at_any_tiny_size():
 def test_an_unmeasured_gpu_keeps_only_the_wins_that_need_no_tuning():
     assert default(dense_problem("complex64", 3, 3, 3, 2**20), TARGETS["sm_86"]) == "tiny"
     assert default(dense_problem("float32", 3, 3, 3, 2**20), TARGETS["sm_86"]) == "xla"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [("int8", "cublas"), ("bool", "cublas"), ("int32", "simt")]
+)
+def test_large_integer_products_leave_xla_on_any_gpu(dtype, expected):
+    assert default(dense_problem(dtype, 4096, 4096, 4096), TARGETS["sm_86"]) == expected
+
+
+def test_counting_with_bools_is_not_the_int8_product_that_xla_is_fast_at(target):
+    def count(x):
+        return jax_gemm.matmul(x, x, preferred_element_type="int32")
+
+    assert chosen(count, spec("bool", 4096, 4096)) == ["hopper"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "side", "beta", "donated", "expected"),
+    [
+        ("bfloat16", 4096, 0.5, True, "cublas"),
+        ("bfloat16", 4096, 0.5, False, "hopper"),
+        ("float32", 4096, 0.5, True, "cublas"),
+        ("float32", 4096, 0.5, False, "xla"),
+        ("float32", 4096, 1, True, "xla"),
+        ("float32", 512, 0.5, True, "xla"),
+        ("complex64", 1024, 0.5, True, "xla"),
+    ],
+)
+def test_gemm(target, dtype, side, beta, donated, expected):
+    def gemm(a, c):
+        return jax_gemm.gemm(a, a, c, alpha=2, beta=beta)
+
+    x = spec(dtype, side, side)
+    assert chosen(jax.jit(gemm, donate_argnums=1) if donated else gemm, x, x) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sides", "pairs", "stack", "expected"),
+    [
+        ("float32", (32, 32, 32), 2**18, 4096, ["cublas", "simt"]),
+        ("bfloat16", (1, 1408, 2048), 64, 64, ["cublas", "simt"]),
+        ("bfloat16", (512, 1024, 1024), 32, 8, ["cublas", "xla"]),
+        ("float32", (32, 32, 32), 2**14, 8, ["cublas", "xla"]),
+        ("float32", (64, 64, 64), 2**12, 256, ["cublas", "xla"]),
+        ("bfloat16", (32, 32, 32), 2**16, 4096, ["simt"]),
+        ("complex64", (4, 4, 4), 2**18, 512, ["naive"]),
+        ("float32", (3, 3, 3), 2**20, 4096, ["xla", "xla"]),
+        ("bfloat16", (16, 16, 16), 2**17, 4096, ["xla"]),
+        ("bfloat16", (129, 127, 65), 2**11, 64, ["xla"]),
+        ("bfloat16", (1024, 1024, 8), 64, 16, ["xla"]),
+        ("bfloat16", (1, 4096, 4096), 1024, 1, ["xla"]),
+    ],
+    ids=str,
+)
+def test_gather_matmul_and_its_gradient(target, dtype, sides, pairs, stack, expected):
+    def both(a, b, index):
+        result, pull_back = jax.vjp(lambda b: jax_gemm.gather_matmul(a, b, index, index), b)
+        return result, pull_back(result)
+
+    m, n, k = sides
+    operands = spec(dtype, stack, m, k), spec(dtype, stack, k, n), spec("int32", pairs)
+    assert chosen(both, *operands)[: len(expected)] == expected
 
 
 def test_the_cpu_stays_with_xla():

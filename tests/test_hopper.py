@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import check_einsum, check_matmul, matmul_on
+from support import TRANSPOSES, check_einsum, check_gemm, check_matmul, matmul_on
 
 from jax_gemm.implementations import hopper, hopper_tiling
 from jax_gemm.runtime import discovery
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
-
-TRANSPOSES = ("", "a", "b", "ab")
 
 
 @pytest.fixture
@@ -42,8 +40,28 @@ def test_every_tiling(force_tiling, tile, cluster):
         check_matmul("hopper", (2, 600, 200), (2, 200, n), "bfloat16", transposed, out_dtype)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("out_dtype", [None, "float32"])
+@pytest.mark.parametrize("tile", hopper_tiling.TILES, ids=str)
+def test_every_tiling_with_integers_and_with_scaling(force_tiling, tile):
+    turn = hopper_tiling.TILES.index(tile)
+    force_tiling(tile, hopper_tiling.CLUSTERS[turn % 3])
+    for n in (592, 587):
+        too_narrow_for_bytes = tile[1] < 128 and n % 16 == 0
+        out_dtype = "int32" if too_narrow_for_bytes else None
+        check_matmul("hopper", (2, 600, 400), (2, 400, n), "int8", "b", out_dtype)
+        c_dtype = ("bfloat16", "float32")[(turn + n) % 2]
+        if tile[0] * tile[1] <= 128 * (
+            128 if tile[2] else 256
+        ):  # with registers to spare for scaling
+            check_gemm("hopper", (2, 600, 200), (2, 200, n), "bfloat16", c_dtype=c_dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"),
+    [
+        *itertools.product(("float16", "bfloat16"), (None, "float32")),
+        *itertools.product(("int8", "uint8"), (None, "int32")),
+    ],
+)
 @pytest.mark.parametrize("transposed", TRANSPOSES)
 def test_every_layout_and_type(dtype, out_dtype, transposed):
     check_matmul("hopper", (392, 712), (712, 520), dtype, transposed, out_dtype)
@@ -57,9 +75,10 @@ def test_just_under_and_over_a_tile(force_tiling, transposed, step):
         check_matmul("hopper", (m, k), (k, n), "float16", transposed)
 
 
-@pytest.mark.parametrize("n", [2, 3, 7, 9, 12, 258, 260])
-def test_rows_at_every_misalignment(n):
-    check_matmul("hopper", (3, 37, 16), (3, 16, n), "bfloat16")
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("n", [2, 3, 7, 9, 12, 31, 258, 260])
+def test_rows_at_every_misalignment(n, dtype):
+    check_matmul("hopper", (3, 37, 16), (3, 16, n), dtype)
 
 
 @pytest.mark.parametrize(

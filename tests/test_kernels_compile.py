@@ -1,5 +1,6 @@
 """Every kernel family compiles for every architecture that it supports, without spills."""
 
+import dataclasses
 import re
 
 import pytest
@@ -7,16 +8,30 @@ from support import FLOATS, dense_problem
 
 from jax_gemm.device import TARGETS
 from jax_gemm.elements import ELEMENTS
-from jax_gemm.implementations import hopper, hopper_layout, hopper_tiling, naive, tiny
+from jax_gemm.implementations import (
+    cublas,
+    cutlass,
+    half,
+    hopper,
+    hopper_layout,
+    hopper_tiling,
+    naive,
+    simt,
+    tiny,
+    to_complex,
+)
+from jax_gemm.problem import Scaling
 from jax_gemm.runtime import compiler
 
 
-def compile_cleanly(plan, device):
+def compile_cleanly(plan, device, may_spill=False):
     """Returns the registers that a thread uses."""
-    assert plan.call.shared_bytes <= device.shared_bytes
-    compiled = compiler.compile_kernel(plan.call.kernel)
+    launch = plan.call.steps[-1] if hasattr(plan.call, "steps") else plan.call
+    assert launch.shared_bytes <= device.shared_bytes
+    compiled = compiler.compile_kernel(launch.kernel)
     assert compiled.cubin.startswith(b"\x7fELF")
-    assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in compiled.log
+    no_spills = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+    assert may_spill or no_spills in compiled.log
     # ptxas reports a serialised wgmma or an ignored setmaxnreg only as C75xx notes.
     assert not re.search(r"warning|C75\d\d|Performance Loss", compiled.log), compiled.log
     return int(re.search(r"Used (\d+) registers", compiled.log)[1])
@@ -29,6 +44,45 @@ def test_portable_kernels_on_every_architecture(device):
         compile_cleanly(tiny.plan(dense_problem(dtype, side, side, side, 999), device), device)
 
 
+def scaled(problem):
+    return dataclasses.replace(problem, scaling=Scaling(has_addend=True, alpha_may_be_zero=True))
+
+
+@pytest.mark.parametrize("device", TARGETS.values(), ids=TARGETS)
+def test_blas_kernels_on_every_architecture(device):
+    large = dense_problem("float16", 4096, 4096, 4096)
+    for implementation in (simt, half, cutlass):
+        compile_cleanly(implementation.plan(large, device), device)
+    compile_cleanly(cublas.plan(scaled(large), device), device)
+    compile_cleanly(to_complex.plan(99, 4, device), device)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "side", "highest"),
+    [("bfloat16", 99, False), ("float32", 99, False), ("float32", 96, True)],
+)
+def test_cutlass_unaligned_and_in_float32(dtype, side, highest):
+    device = TARGETS["sm_86"]
+    problem = dataclasses.replace(dense_problem(dtype, side, side, side, 3, "a"), highest=highest)
+    # CUTLASS's SIMT kernel takes every register there is, and a few more under NVRTC 13.5.
+    compile_cleanly(cutlass.plan(problem, device), device, may_spill=highest)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "float32", "int64", "complex64", "complex128"])
+@pytest.mark.parametrize(("side", "transposed"), [(4096, ""), (4097, "b"), (640, "a"), (30, "ab")])
+def test_simt_across_tiles_and_layouts(dtype, side, transposed):
+    device, problem = TARGETS["sm_90"], dense_problem(dtype, side, side, side, 1, transposed)
+    compile_cleanly(simt.plan(problem, device), device)
+    if dtype != "bool":
+        compile_cleanly(simt.plan(scaled(problem), device), device)
+
+
+@pytest.mark.parametrize(("side", "transposed"), [(4097, ""), (4096, "b"), (1025, "ab"), (99, "a")])
+def test_half_across_tiles_and_layouts(side, transposed):
+    device, problem = TARGETS["sm_90"], dense_problem("float16", side, side, side, 1, transposed)
+    compile_cleanly(half.plan(scaled(problem), device), device)
+
+
 @pytest.mark.parametrize("dtype", ELEMENTS)
 def test_portable_kernels_in_every_type(dtype):
     device, problem = TARGETS["sm_90"], dense_problem(dtype, 6, 7, 8, 999)
@@ -39,6 +93,7 @@ def test_portable_kernels_in_every_type(dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_tiny_across_sizes(dtype):
     device = TARGETS["sm_90"]
+    compile_cleanly(tiny.plan(scaled(dense_problem(dtype, 24, 24, 24, 999)), device), device)
     for sides in [(2, 2, 2), (8, 8, 8), (17, 17, 17), (25, 25, 25), (32, 2, 32), (29, 32, 3)]:
         compile_cleanly(tiny.plan(dense_problem(dtype, *sides, 999), device), device)
 
@@ -51,12 +106,17 @@ def test_hopper_in_every_tiling(tile):
         ("float16", "float32", 1024, "a"),
         ("float16", "float16", 1023, "b"),
         ("bfloat16", "float32", 1023, "ab"),
+        ("int8", "int8", 1024, "b"),
+        ("uint8", "int32", 1024, "b"),
+        ("bool", "bool", 1023, ""),
     ]
-    for index, (dtype, out_dtype, n, transposed) in enumerate(variants):
-        problem = dense_problem(dtype, 1024, n, 1024, 3, transposed, out_dtype)
+    problems = [dense_problem(dtype, 1024, n, 1024, 3, how, out) for dtype, out, n, how in variants]
+    for index, problem in enumerate([*problems, *map(scaled, problems[:4])]):
         staged, repacks = hopper_layout.stage(problem)
         cluster = hopper_tiling.CLUSTERS[index % len(hopper_tiling.CLUSTERS)]
-        tiling = hopper_tiling.Tiling(staged, device, n % 8 == 0, *tile, *cluster)
+        tiling = hopper_tiling.Tiling(staged, device, problem.n.size == 1024, *tile, *cluster)
+        if not tiling.is_legal:
+            continue
         registers = compile_cleanly(hopper.plan_tiling(tiling, repacks), device)
         # With fewer, the consumers would wait for ever for registers that the block does not own.
         assert registers == 168

@@ -1,10 +1,10 @@
-"""The launcher on a GPU: CUDA graphs, threads, devices and failures."""
+"""The launcher on a GPU: threads, devices, other libraries and failures."""
 
 import dataclasses
+import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import (
@@ -12,10 +12,10 @@ from support import (
     assert_same,
     dense_problem,
     each_implementation,
+    exact,
     integers,
     matmul_on,
     run_python,
-    widened,
 )
 
 from jax_gemm.device import TARGETS
@@ -27,57 +27,43 @@ from jax_gemm.runtime.extension import native
 
 pytestmark = pytest.mark.gpu
 
-IN_A_GRAPH = {
-    "xla_gpu_graph_min_graph_size": 1,
-    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
-}
 
+@pytest.mark.heavy
+@pytest.mark.hopper
+@pytest.mark.parametrize("torch_comes", ["never", "first", "last"])
+def test_all_implementations_in_one_function(torch_comes):
+    if torch_comes != "never" and importlib.util.find_spec("torch") is None:
+        pytest.skip("needs PyTorch")
+    output = run_python(f"""
+        def use_torch():
+            import torch
 
-def exact(a, b):
-    return (widened(a) @ widened(b)).astype(a.dtype)
+            ones = torch.ones(64, 64, device="cuda")
+            assert (ones @ ones == 64).all()
+
+        if {torch_comes == "first"}:
+            use_torch()
+        import jax, numpy as np, jax_gemm
+
+        @jax.jit
+        def each_in_turn(a, shift):
+            for name in {KERNELS!r}:
+                a = jax_gemm.matmul(a, shift, implementation=name)
+            return a
+
+        a = np.arange(32 * 32, dtype="float16").reshape(32, 32)
+        shift = np.roll(np.eye(32, dtype="float16"), 1, axis=1)
+        for _ in range(4):
+            assert (np.asarray(each_in_turn(a, shift)) == np.roll(a, {len(KERNELS)}, axis=1)).all()
+            if {torch_comes != "never"}:
+                use_torch()
+        mapped = {{line.split()[-1] for line in open("/proc/self/maps")}}
+        print(sum("libcublas.so" in path for path in mapped))
+    """)
+    assert output.split() == ["1"]
 
 
 @pytest.mark.heavy
-@each_implementation(KERNELS)
-def test_a_new_process_captures_its_first_program(implementation):
-    """XLA may run a graph's operations once by themselves, then captures, then only replays."""
-    output = run_python(f"""
-        import jax, numpy as np, jax_gemm
-        from jax_gemm.runtime.extension import native
-
-        def twice(a, b):
-            for _ in range(2):
-                a = jax_gemm.matmul(a, b, implementation={implementation!r})
-            return a
-
-        for batch in (1, 2):
-            program = jax.jit(twice, compiler_options={IN_A_GRAPH!r})
-            launches, captures = native.launch_count(), native.capture_count()
-            b = np.full((batch, 32, 32), 0.5, "float16")
-            for value in range(1, 7):
-                assert (np.asarray(program(np.full_like(b, value), b)) == 256 * value).all()
-            print(native.capture_count() - captures, native.launch_count() - launches)
-    """)
-    counts = [tuple(map(int, line.split())) for line in output.splitlines()]
-    assert len(counts) == 2
-    for captured, launched in counts:
-        assert captured >= 2
-        assert launched <= captured + 2
-
-
-@each_implementation(KERNELS)
-def test_a_graph_replays_on_new_values_and_buffers(implementation):
-    product = jax.jit(matmul_on(implementation), compiler_options=IN_A_GRAPH)
-    captures, kept = native.capture_count(), []
-    for seed in range(6):
-        a, b = integers((3, 24, 32), "float16", seed), integers((3, 32, 16), "float16", seed)
-        arrays = jnp.asarray(a), jnp.asarray(b)
-        assert_same(product(*arrays), exact(a, b))
-        if seed % 2:
-            kept.append(arrays)  # so that the next operands get other addresses
-    assert native.capture_count() > captures
-
-
 @each_implementation(KERNELS)
 def test_eight_threads_each_with_its_own_product(implementation, device):
     def work(thread):
@@ -124,8 +110,8 @@ def launch_naive(device, **changes):
     [
         ({"threads": 2048}, "could not launch 1 blocks of 2048 threads.*CUDA_ERROR_"),
         ({"shared_bytes": 2**20}, "1048576 bytes of shared memory: CUDA_ERROR_"),
-        ({"arguments": (Words((0,)),)}, "1 arguments, but the kernel takes 4"),
-        ({"arguments": (Words((0,)),) * 4}, "argument 3 has 8 bytes, but the kernel takes 104"),
+        ({"arguments": (Words((0,)),)}, "1 arguments, but the kernel takes 6"),
+        ({"arguments": (Words((0,)),) * 6}, "argument 3 has 8 bytes, but the kernel takes 24"),
     ],
 )
 def test_a_refused_launch_is_an_exception_that_the_process_survives(changes, message):

@@ -1,15 +1,24 @@
 """The kernels' rearrangements of a problem keep its value: `host` runs what they come to."""
 
 import dataclasses
+import functools
+from unittest import mock
 
+import jax
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import check_einsum, contractions
+from support import assert_same, check_einsum, contractions, integers, lowered_text, spec, taking
 
-from jax_gemm.implementations import hopper_layout, host, tiny
+import jax_gemm
+from jax_gemm.elements import ELEMENTS
+from jax_gemm.implementations import cublas_layout, hopper_layout, host, tiny
 from jax_gemm.problem import Axis, Problem
+from jax_gemm.runtime import compiler, recipe
+from jax_gemm.runtime.extension import native
 
+CUBIN = b"\x7fELF"
 SIDES = st.sampled_from([1, 2, 5, 8, 16, 35, 40])
 
 
@@ -45,12 +54,38 @@ def rearrange_on_host(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("rearrange", [for_hopper, for_tiny])
+@pytest.mark.parametrize("rearrange", [for_hopper, for_tiny, cublas_layout.stage])
 @settings(max_examples=120)
 @given(contraction=contractions(SIDES, SIDES, 2**14))
 def test_random_contractions(rearrange_on_host, rearrange, contraction):
     rearrange_on_host(rearrange)
     check_einsum("host", *contraction, "float16")
+
+
+@settings(max_examples=300)
+@given(contraction=contractions(SIDES, SIDES, 2**14), dtype=st.sampled_from(list(ELEMENTS)))
+def test_every_gpu_implementation_plans_or_refuses(target, monkeypatch, contraction, dtype):
+    monkeypatch.setattr(compiler, "cubin", lambda _: CUBIN)
+    encode = recipe.encode_blas_steps
+
+    def checked(blas, cubin, buffers):
+        native.check_cublas_recipe(encode(blas, cubin, buffers), cubin, buffers)
+        return b""
+
+    subscripts, sizes = contraction
+    operands = [spec(dtype, *map(sizes.get, axes)) for axes in subscripts.split("->")[0].split(",")]
+    with mock.patch.object(recipe, "encode_blas_steps", checked):
+        for name in taking(dtype, ("hopper", "cublas", "cutlass", "simt", "half")):
+            einsum = functools.partial(jax_gemm.einsum, subscripts, implementation=name)
+            assert f"jax_gemm_{name}" in lowered_text(einsum, *operands)
+
+
+def test_an_addend_is_repacked_with_its_result(rearrange_on_host):
+    rearrange_on_host(for_hopper)
+    a, b, c = (integers(shape, "float16") for shape in ((3, 5, 8), (3, 8, 16), (5, 16, 3)))
+    gemm = jax.vmap(functools.partial(jax_gemm.gemm, beta=2, implementation="host"), (0, 0, 2), 2)
+    assert "copies the result" in str(jax_gemm.explain(gemm)(a, b, c))
+    assert_same(jax.jit(gemm)(a, b, c), np.moveaxis(a @ b, 0, 2) + 2 * c)
 
 
 def test_more_batch_axes_than_a_tensor_map_has(rearrange_on_host):

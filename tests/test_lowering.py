@@ -8,7 +8,16 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental.compute_on import compute_on
-from support import assert_same, integers, lowered_text, matmul_on, operations, spec
+from support import (
+    KERNELS,
+    assert_same,
+    chosen,
+    integers,
+    lowered_text,
+    matmul_on,
+    operations,
+    spec,
+)
 
 import jax_gemm
 
@@ -23,13 +32,9 @@ def call_operands(text):
     return re.findall(r"tensor<(.*?)x(?:bf16|f32|complex)", types)
 
 
-def chosen(function, *operands):
-    return [each.implementation for each in jax_gemm.explain(function)(*operands).products]
-
-
-@pytest.mark.parametrize("name", ["naive", "tiny", "hopper"])
+@pytest.mark.parametrize("name", KERNELS)
 def test_each_implementation_has_its_own_target(name):
-    small = spec("bfloat16", 4, 16, 16)
+    small = spec("float16", 4, 16, 16)
     assert operations(lowered_text(matmul_on(name), small, small)) == [f"jax_gemm_{name}"]
 
 
@@ -39,7 +44,7 @@ def test_the_kernel_is_chosen_after_vmap():
     assert operations(lowered_text(jax.vmap(jax_gemm.matmul), STACK, STACK)) == ["jax_gemm_tiny"]
 
 
-@pytest.mark.parametrize("name", ["naive", "tiny", "hopper"])
+@pytest.mark.parametrize("name", ["naive", "tiny", "hopper", "simt", "cublas"])
 def test_nested_vmaps_are_one_launch_with_no_broadcast(name):
     nested = jax.vmap(jax.vmap(jax.vmap(matmul_on(name), (None, 0)), (0, None)))
     text = lowered_text(nested, spec("bfloat16", 2, 5, 8, 16), spec("bfloat16", 2, 7, 16, 24))
@@ -47,7 +52,7 @@ def test_nested_vmaps_are_one_launch_with_no_broadcast(name):
     assert call_operands(text) == ["2x5x8x16", "2x7x16x24"]
 
 
-@pytest.mark.parametrize("name", ["naive", "tiny", "hopper"])
+@pytest.mark.parametrize("name", ["naive", "tiny", "hopper", "simt", "cublas"])
 @pytest.mark.parametrize(
     "product",
     [
@@ -87,7 +92,7 @@ def test_only_an_unaligned_operand_is_padded():
 def test_a_derivative_keeps_its_implementation_where_it_can():
     gradient = jax.grad(lambda x, w: matmul_on("tiny")(x, w).sum(), (0, 1))
     assert sorted(chosen(gradient, spec("float32", 99, 3, 3), spec("float32", 3, 3))) == [
-        "naive",  # the shared operand's gradient sums over the batch
+        "cublas",  # the shared operand's gradient sums over the batch
         "tiny",
     ]
 
@@ -95,8 +100,16 @@ def test_a_derivative_keeps_its_implementation_where_it_can():
 @pytest.mark.parametrize(
     ("name", "operand", "message"),
     [
-        ("tiny", SQUARE, "bfloat16, 512x512x512: .* K is 512. These can: 'hopper', 'naive', 'xla'"),
-        ("hopper", STACK, "not complex64. These can: 'tiny', 'naive', 'xla'"),
+        (
+            "tiny",
+            SQUARE,
+            "bfloat16, 512x512x512: .* K is 512. These can: 'hopper', 'cublas', .*'xla'",
+        ),
+        ("hopper", STACK, "not complex64. These can: 'tiny', 'cublas', 'simt', 'naive', 'xla'"),
+        ("half", SQUARE, "it takes float16 operands, not bfloat16"),
+        ("cutlass", STACK, "not complex64"),
+        ("cublas", spec("int32", 64, 64), "no product of int32 into int32. These can: 'simt'"),
+        ("cublas", spec("int8", 2**17, 2**17), "would not wrap around"),
         ("host", SQUARE, "runs on the CPU"),
     ],
 )
@@ -118,7 +131,7 @@ def test_an_empty_product_gives_zeros_under_any_name(name):
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_100"])
 def test_hopper_needs_exactly_its_architecture(target, architecture):
     target(architecture)
-    assert chosen(matmul_on("native"), SQUARE, SQUARE) == ["naive"]
+    assert chosen(matmul_on("native"), SQUARE, SQUARE) == ["cublas"]
 
 
 def test_a_bad_target_is_an_error(target):

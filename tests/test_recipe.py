@@ -7,14 +7,16 @@ import jax
 import numpy as np
 import pytest
 
-from jax_gemm.plan import HostLoops, Kernel, Launch, Pointer, TensorMap, Words
+from jax_gemm.plan import HostLoops, Kernel, Launch, Pointer, Pointers, TensorMap, Words
 from jax_gemm.runtime import recipe
 from jax_gemm.runtime.extension import native
 
 CUBIN = b"\x7fELF and the rest"
 BUFFERS = [(16, 1024), (11, 64)]
 MAP = TensorMap(0, 2, 128, sizes=(64, 8), strides=(1, 64), box=(64, 8))
-LAUNCH = Launch(Kernel("", ""), 90, (MAP, Pointer(1), Words((7, -1))), 4, 256, 2, 512)
+LAUNCH = Launch(
+    Kernel("", ""), 90, (MAP, Pointer(1), Words((7, -1)), Pointers((1, None))), 4, 256, 2, 512
+)
 
 
 def encoded(**changes):
@@ -31,10 +33,11 @@ def test_format_of_version_one():
     assert rest == [
         *(17, 90, 4, 256, 2, 512),
         *(2, 16, 1024, 11, 64),
-        3,
+        4,
         *(2, 0, 2, 128, 2, 64, 2, 64, 8, 128, 8),
         *(0, 1),
         *(1, 2, 7, -1),
+        *(3, 2, 1, -1),
     ]
     native.check_recipe(encoded(), CUBIN, BUFFERS)
 
@@ -52,6 +55,7 @@ def test_a_recipe_cut_anywhere_is_refused():
         (encoded() + bytes(8), "8 stray bytes"),
         (encoded(blocks=0), "block count is 0"),
         (encoded(blocks=2**31), "block count is 2147483648"),
+        (encoded(arguments=(Pointers((0, 3)),)), "buffer index is 3"),
         (encoded(arguments=(Pointer(2),)), "buffer index is 2"),
         (encoded(arguments=(MAP._replace(sizes=(64, 9)),)), "spans 1152 bytes of buffer 0"),
         (encoded(arguments=(MAP._replace(strides=(1, 2**61)),)), "spans 9223372036854775807"),
@@ -79,14 +83,14 @@ def test_a_call_that_does_not_match_its_recipe(cubin, buffers, message):
         native.check_recipe(encoded(), cubin, buffers)
 
 
-def call_host(data, dtype="float32"):
+def call_host(data, dtype="float32", extras=()):
     call = jax.ffi.ffi_call("jax_gemm_host", jax.ShapeDtypeStruct((2,), "float32"))
-    return np.asarray(call(np.arange(6, dtype=dtype), np.ones(3, "float32"), recipe=data))
+    return np.asarray(call(np.arange(6, dtype=dtype), np.ones(3, "float32"), *extras, recipe=data))
 
 
 def test_host_format_of_version_one():
     data = recipe.encode_host_loops(HostLoops(kept=((2, 3, 0, 1),), summed=((3, 1, 1, 0),)))
-    assert words(data) == [1, 1, 2, 3, 0, 1, 1, 3, 1, 1, 0]
+    assert words(data) == [1, 0, 0, 0, 1, 2, 3, 0, 1, 1, 3, 1, 1, 0]
     assert call_host(data).tolist() == [3, 12]
     with pytest.raises(jax.errors.JaxRuntimeError, match="host cannot multiply"):
         call_host(data, "int32")
@@ -104,3 +108,20 @@ def test_host_format_of_version_one():
 def test_host_refuses_loops_that_leave_a_buffer(kept, message):
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         call_host(recipe.encode_host_loops(HostLoops((kept,), ((3, 1, 1, 0),))))
+
+
+@pytest.mark.parametrize(
+    ("kind", "extras", "message"),
+    [
+        ("indexed", ([0, 2], [0, 0]), "reaches element 8 of buffer 0, which has 6"),
+        ("indexed", ([0, -1], [0, 0]), "an index is -1"),
+        ("indexed", ([0], [0]), "buffer 2 has 4 bytes instead of 8"),
+        ("indexed", ([0], [0], [0, 1, 2]), "do not rise from 0 to at most 1"),
+        ("scaled", (), "2 operands do not fit"),
+        ("scaled", (1, 1, [1, 2, 3]), "buffer 4 has 12 bytes instead of 8"),
+    ],
+)
+def test_host_checks_the_further_operands(kind, extras, message):
+    data = recipe.encode_host_loops(HostLoops(((2, 3, 0, 1),), ((3, 1, 1, 0),), **{kind: True}))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call_host(data, extras=[np.array(each, "int32") for each in extras])

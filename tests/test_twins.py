@@ -152,7 +152,7 @@ def test_strict_promotion_is_honoured():
         assert assert_twin("matmul", X, Y.astype("float64")) is None
 
 
-@pytest.mark.parametrize("name", ["Hopper", "cublas", 3, ["tiny"]])
+@pytest.mark.parametrize("name", ["Hopper", "cudnn", 3, ["tiny"]])
 @pytest.mark.parametrize("operation", TWINS)
 def test_unknown_implementation(operation, name):
     arguments = {"matmul": (X, Y), "dot_general": (X, Y, MATRICES), "einsum": ("ij,jk", X, Y)}

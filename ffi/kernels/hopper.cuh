@@ -1,10 +1,11 @@
-// Dense, batched float16 and bfloat16 products on the Hopper main loop.
+// Dense, batched products of 16-bit floats, 8-bit integers or bools on the Hopper main loop.
 //
 // Config: what the parts below ask for, and kBatchAxes. Macro: ALIGNED_RESULT.
 #pragma once
 
 #include "hopper/dense_scheduler.cuh"
 #include "hopper/main_loop.cuh"
+#include "hopper/scaled_epilogue.cuh"
 #include "hopper/tma_epilogue.cuh"
 #include "hopper/tma_loader.cuh"
 #include "hopper/unaligned_epilogue.cuh"
@@ -17,15 +18,18 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
 #if ALIGNED_RESULT
                     const __grid_constant__ TensorMap c,
 #else
-                    Config::Out* c, const __grid_constant__ StridedResult c_layout,
+                    Config::Out* c,
 #endif
+                    const __grid_constant__ StridedResult c_layout,
+                    const __grid_constant__ ScalingOperands<Config::Out> scaling,
                     const __grid_constant__ DenseGrid grid) {
 #if ALIGNED_RESULT
-  const TmaEpilogue<Config> epilogue(c);
+  TmaEpilogue<Config> store(c);
 #else
-  const UnalignedEpilogue<Config> epilogue(c, c_layout);
+  UnalignedEpilogue<Config> store(c, c_layout);
 #endif
-  run_main_loop<Config>(DenseScheduler<Config>(grid), TmaLoader<Config>{a, b}, epilogue);
+  run_main_loop<Config>(DenseScheduler<Config>(grid), TmaLoader<Config>{a, b},
+                        ScaledEpilogue<Config, decltype(store)>(store, scaling, c_layout));
 }
 
 }  // namespace jax_gemm

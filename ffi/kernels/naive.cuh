@@ -1,19 +1,18 @@
 // One thread an output, for any element type and strides.
 //
-// Config: In, Out, kThreads, kKeptAxes, kSummedAxes.
+// Config: In, Out, Index (which counts the outputs), kThreads, kKeptAxes, kSummedAxes, kConjugateA,
+// kConjugateB, and what Pairs and Scaling ask for.
 #pragma once
 
-#include "common/numeric.cuh"
+#include "common/batch.cuh"
+#include "common/scaling.cuh"
 
 namespace jax_gemm {
-
-struct Axis {
-  i64 size, a, b, c;  // strides are in elements
-};
 
 // Outermost first. The kept axes are in the result's order, so that stores coalesce.
 struct Loops {
   i64 outputs;
+  i64 outputs_a_step;  // of the first kept axis, which is the one that indices apply to
   Axis kept[Config::kKeptAxes];
   Axis summed[Config::kSummedAxes];
 };
@@ -24,7 +23,8 @@ using Out = Config::Out;
 template <int kDepth>
 void accumulate(const Loops& loops, const In* a, const In* b, SumOf<In>& sum) {
   if constexpr (kDepth == Config::kSummedAxes) {
-    sum = multiply_add(widen(*a), widen(*b), sum);
+    sum = multiply_add(conjugate_if<Config::kConjugateA>(widen(*a)),
+                       conjugate_if<Config::kConjugateB>(widen(*b)), sum);
   } else {
     const Axis axis = loops.summed[kDepth];
     for (i64 step = 0; step < axis.size; ++step) {
@@ -33,23 +33,19 @@ void accumulate(const Loops& loops, const In* a, const In* b, SumOf<In>& sum) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads)
-    jax_gemm_naive(const In* __restrict__ a, const In* __restrict__ b, Out* __restrict__ c,
-                   const Loops loops) {
-  u64 index = u64{blockIdx.x} * Config::kThreads + threadIdx.x;
-  if (index >= loops.outputs) return;
-#pragma unroll
-  for (int depth = Config::kKeptAxes - 1; depth >= 0; --depth) {
-    const Axis axis = loops.kept[depth];
-    const i64 step = depth == 0 ? index : index % axis.size;
-    index /= axis.size;
-    a += step * axis.a;
-    b += step * axis.b;
-    c += step * axis.c;
-  }
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
+    jax_gemm_naive(const In* __restrict__ a, const In* __restrict__ b, Out* c,
+                   const ScalingOperands<Out> scaling, const Indices indices, const Loops loops) {
+  const u64 thread = u64{blockIdx.x} * Config::kThreads + threadIdx.x;
+  if (thread >= loops.outputs) return;
+  const Config::Index index = thread, outputs_a_step = loops.outputs_a_step;
+  const Pairs<Config> pairs(loops.kept, indices, index / outputs_a_step);
+  const Offsets at = locate<Config::kKeptAxes - 1>(loops.kept + 1, index % outputs_a_step);
   SumOf<In> sum{};
-  accumulate<0>(loops, a, b, sum);
-  *c = narrow<Out>(sum);
+  for (int pair = 0; pair < pairs.count(); ++pair) {
+    accumulate<0>(loops, a + pairs.a(pair) + at.a, b + pairs.b(pair) + at.b, sum);
+  }
+  c[pairs.c() + at.c] = Scaling<Config>(scaling).finish(sum, pairs.c() + at.c);
 }
 
 }  // namespace jax_gemm

@@ -3,7 +3,7 @@
 // accesses. The other blocks on the multiprocessor keep memory busy meanwhile.
 //
 // Config: In, Out, kM, kN, kK, kThreads, kResidentBlocks, kMatrices (a run), kTensorCores, Tiles,
-// and the layouts A, B and C.
+// the layouts A, B and C, and what Scaling asks for.
 #pragma once
 
 #include "tiny/double_tiles.cuh"
@@ -15,19 +15,21 @@ namespace jax_gemm {
 
 template <class Config>
 void multiply_run(const typename Config::In* a, const typename Config::In* b,
-                  typename Config::Out* c, i64 batch) {
+                  typename Config::Out* c, const ScalingOperands<typename Config::Out>& scaling,
+                  i64 batch) {
   using In = typename Config::In;
   constexpr int kMatrices = Config::kMatrices;
   constexpr int kThreads = Config::kThreads;
   const i64 first = i64{blockIdx.x} * kMatrices;
   const int count = min(batch - first, i64{kMatrices});
 
-  const OperandRun<In, typename Config::A, kMatrices, kThreads> a_run(first, count);
-  const OperandRun<In, typename Config::B, kMatrices, kThreads> b_run(first, count);
-  const Run<typename Config::Out, typename Config::C, kMatrices, kThreads> c_run(first, count);
+  const OperandRun<In, typename Config::A, kMatrices, kThreads> a_run(first, batch - first);
+  const OperandRun<In, typename Config::B, kMatrices, kThreads> b_run(first, batch - first);
 
   a_run.start_load(a);
   b_run.start_load(b);
+  const ResultRun<Config> c_run{{static_cast<u64>(first), batch - first}, Scaling<Config>(scaling)};
+  if (c_run.scaling.reads_addend()) c_run.start_load(scaling.addend);
   wait_for_async_copies();
   __syncthreads();
   if constexpr (!Config::kTensorCores) {
@@ -43,8 +45,8 @@ void multiply_run(const typename Config::In* a, const typename Config::In* b,
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     jax_gemm_tiny(const Config::In* __restrict__ a, const Config::In* __restrict__ b,
-                  Config::Out* __restrict__ c, i64 batch) {
-  multiply_run<Config>(a, b, c, batch);
+                  Config::Out* c, const ScalingOperands<Config::Out> scaling, i64 batch) {
+  multiply_run<Config>(a, b, c, scaling, batch);
 }
 
 }  // namespace jax_gemm

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_gemm.bench import timing
+from jax_gemm.bench.operations import OPERATIONS, Matmul
 from jax_gemm.bench.workloads import Workload
-from jax_gemm.elements import HALF_FLOATS
+from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS, is_exact
 from jax_gemm.explain import explain
-from jax_gemm.ops.matmul import matmul
 
-_SAMPLES = 48  # along each axis of the result
 _POOL_SIZE = 1_000_003  # a prime, so that neighbouring matrices and rows are not alike
+_STREAM_STEPS = (3, 5, 7, 11)
 _CYCLED_BYTES = 200 << 20  # well past any L2
 
 
@@ -33,8 +33,9 @@ class Result:
     xla_us: float | None
     xla_wall_us: float | None
     speedup: float | None
-    share_of_limit: float
-    limit: str
+    tera_operations: float  # each second
+    share_of_limit: float | None
+    limit: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,103 +43,104 @@ class Prepared:
     """A workload's compiled functions, ours first. Compiling needs no exclusive use of the GPU."""
 
     workload: Workload
+    operation: Matmul
     default: str
     functions: list[Callable[..., jax.Array]]
-    make_operands: Callable[..., tuple[jax.Array, jax.Array]]
+    make_operands: Callable[..., tuple[jax.Array, ...]]
     sample: Callable[..., Any]
 
 
 @functools.cache
 def _pool(dtype: str) -> jax.Array:
-    real, imaginary = np.random.default_rng(0).standard_normal((2, _POOL_SIZE))
+    rng = np.random.default_rng(0)
+    if dtype == "bool":  # sparse, or every result would be true
+        return jnp.asarray(rng.random(_POOL_SIZE) < 1 / 64)
+    if is_exact(dtype):
+        return jnp.asarray(rng.integers(-(2**63), 2**63, _POOL_SIZE).astype(dtype))
+    real, imaginary = rng.standard_normal((2, _POOL_SIZE))
     return jnp.asarray(real + 1j * imaginary if dtype.startswith("complex") else real, dtype)
 
 
-def _random_operands(workload: Workload, pool: jax.Array, seed: jax.Array) -> tuple[jax.Array, ...]:
-    """Gaussian values, drawn from a pool because a generator takes far longer to compile."""
+def _random_operands(operation: Matmul, pool: jax.Array, bits: jax.Array, seed: jax.Array) -> Any:
+    """Drawn from pools, because a generator takes far longer to compile."""
 
-    def operand(shape: tuple[int, ...], step: int) -> jax.Array:
-        return pool[((jnp.arange(math.prod(shape)) + seed) * step % _POOL_SIZE).reshape(shape)]
+    def random(shape: tuple[int, ...], stream: int, below: int | None = None) -> jax.Array:
+        places = (jnp.arange(math.prod(shape)) + seed) * _STREAM_STEPS[stream] % _POOL_SIZE
+        return pool[places.reshape(shape)] if below is None else bits[places] % below
 
-    return tuple(map(operand, workload.operand_shapes, (3, 5)))
-
-
-def _upright(workload: Workload, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return a.mT if workload.a_transposed else a, b.mT if workload.b_transposed else b
+    return operation.operands(random)
 
 
-def _sample(workload: Workload, a: jax.Array, b: jax.Array, c: jax.Array) -> Any:
-    """Some matrices, rows and columns of the product, the first and last among them."""
-    batch, rows, columns = (
-        np.linspace(0, size - 1, min(size, _SAMPLES)).astype(int)
-        for size in (workload.batch, workload.m, workload.n)
-    )
-    a, b, c = (x.reshape(-1, *x.shape[-2:])[batch] for x in (*_upright(workload, a, b), c))
-    return a[:, rows], b[:, :, columns], c[:, rows][:, :, columns]
-
-
-def is_correct(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
-    """Whether each element is within the rounding of its sum, and of itself, of float64's."""
-    out_epsilon = float(jnp.finfo(c.dtype).eps)
-    least = float(jnp.finfo(c.dtype).smallest_subnormal)
-    sum_epsilon = min(out_epsilon, 2.0**-23)
-    wide = np.complex128 if np.iscomplexobj(c) else np.float64
-    a, b, c = (x.astype(wide) for x in (a, b, c))
-    exact = a @ b
-    in_sum = (a.shape[-1] + 2) * sum_epsilon * (np.abs(a) @ np.abs(b))
-    return bool((np.abs(c - exact) <= in_sum + out_epsilon * np.abs(exact) + least).all())
+def _pools(workload: Workload) -> tuple[jax.Array, jax.Array]:
+    return _pool(workload.dtype), _pool("int32")
 
 
 def prepare(workload: Workload) -> Prepared:
-    def product(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        return lambda a, b: function(*_upright(workload, a, b), precision=workload.precision)
+    operation = OPERATIONS[workload.operation](workload)
 
-    def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
-        return jax.jit(function).lower(*arguments).compile()
+    def compiled(function: Callable[..., Any], *arguments: Any, donated: Any = ()) -> Any:
+        return jax.jit(function, donate_argnums=donated).lower(*arguments).compile()
 
-    ours = product(functools.partial(matmul, implementation=workload.implementation))
-    functions = [ours, product(jnp.matmul)] if workload.beside_xla else [ours]
+    ours = functools.partial(operation.ours, workload.implementation)
+    functions: list[Any] = [ours, operation.plain] if workload.beside_xla else [ours]
+    make_operands = functools.partial(_random_operands, operation)
     with jax.enable_x64(True):
-        a, b = (jax.ShapeDtypeStruct(shape, workload.dtype) for shape in workload.operand_shapes)
+        operands = jax.eval_shape(make_operands, *_pools(workload), 0)
+        default = jax.jit(functools.partial(operation.ours, None), donate_argnums=operation.updated)
+        products = explain(default)(*operands).products
         return Prepared(
             workload,
-            explain(product(matmul))(a, b).products[0].implementation,
-            [compiled(function, a, b) for function in functions],
-            compiled(functools.partial(_random_operands, workload), _pool(workload.dtype), 0),
-            compiled(functools.partial(_sample, workload), a, b, jax.eval_shape(ours, a, b)),
+            operation,
+            products[0].implementation if products else workload.operation,
+            [compiled(function, *operands, donated=operation.updated) for function in functions],
+            compiled(make_operands, *_pools(workload), 0),
+            compiled(operation.sample, jax.eval_shape(ours, *operands), *operands),
         )
 
 
-def _floor(workload: Workload) -> tuple[float, str]:
-    """The least time that the hardware allows, and what sets it."""
-    floors = [(workload.bytes / timing.copy_bandwidth(), "copy")]
-    if workload.dtype in HALF_FLOATS and workload.implementation != "tiny":
-        floors.append((workload.operations / timing.tensor_core_rate(), "tensor"))
-    return max(floors)
+def _floor(workload: Workload, ran: str) -> tuple[float, str] | None:
+    """The least time that the hardware allows, and what sets it, if we measure that limit."""
+    copy = (workload.bytes / timing.copy_bandwidth(), "copy")
+    if ran in ("tiny", "to_complex", "host"):
+        return copy
+    if ran in ("simt", "half") or workload.dtype not in (*HALF_FLOATS, *BYTE_TYPES):
+        return None
+    rate = timing.tensor_core_rate() * (2 if workload.dtype in BYTE_TYPES else 1)
+    return max(copy, (workload.operations / rate, "tensor"))
 
 
 def measure(prepared: Prepared, rounds: int) -> Result:
-    workload = prepared.workload
+    workload, operation = prepared.workload, prepared.operation
+    ran = workload.implementation or prepared.default
     with jax.enable_x64(True):
+
+        def operand_set(number: int) -> list[Any]:
+            return list(prepared.make_operands(*_pools(workload), 1009 * number))
+
+        result = prepared.functions[0](*operand_set(0))
+        correct = operation.check(ran, *jax.device_get(prepared.sample(result, *operand_set(0))))
+        del result
         set_count = min(math.ceil(_CYCLED_BYTES / workload.bytes), 8)
-        operand_sets = [
-            prepared.make_operands(_pool(workload.dtype), 1009 * seed) for seed in range(set_count)
-        ]
-        first = operand_sets[0]
-        correct = is_correct(
-            *jax.device_get(prepared.sample(*first, prepared.functions[0](*first)))
-        )
+        operand_sets = [*map(operand_set, range(set_count))]
 
         def cycling(function: Callable[..., jax.Array]) -> timing.Call:
-            operands = itertools.cycle(operand_sets)
-            return lambda: function(*next(operands))
+            sets = itertools.cycle(operand_sets)
+
+            def call() -> jax.Array:
+                operands = next(sets)
+                result = function(*operands)
+                for position in operation.updated:
+                    operands[position] = result
+                return result
+
+            return call
 
         ours, *others = timing.time_alternately(list(map(cycling, prepared.functions)), rounds)
     xla = others[0] if others else None
-    floor, limit = _floor(workload)
+    floor = _floor(workload, ran)
     return Result(
         workload=workload.name,
-        implementation=workload.implementation,
+        implementation=ran,
         default=prepared.default,
         correct=correct,
         ours_us=ours.kernel * 1e6,
@@ -146,6 +148,7 @@ def measure(prepared: Prepared, rounds: int) -> Result:
         xla_us=xla.kernel * 1e6 if xla else None,
         xla_wall_us=xla.wall * 1e6 if xla else None,
         speedup=xla.kernel / ours.kernel if xla else None,
-        share_of_limit=floor / ours.kernel,
-        limit=limit,
+        tera_operations=workload.operations / ours.kernel / 1e12,
+        share_of_limit=floor[0] / ours.kernel if floor else None,
+        limit=floor[1] if floor else None,
     )

@@ -41,7 +41,8 @@ def _cells(result: Result) -> list[str]:
         _figure(result.ours_us, "{:.1f}"),
         _figure(result.xla_us, "{:.1f}"),
         _figure(result.speedup, "{:.2f}x"),
-        f"{result.share_of_limit:.0%} of {result.limit}",
+        f"{result.share_of_limit:.0%} of {result.limit}" if result.limit else "-",
+        f"{result.tera_operations:.1f}",
         f"{result.ours_wall_us:.0f} / {_figure(result.xla_wall_us, '{:.0f}')}",
         result.default,
     ]
@@ -49,12 +50,12 @@ def _cells(result: Result) -> list[str]:
 
 def _print_table(machine: dict[str, Any], results: Sequence[Result]) -> None:
     table = Table("M x N x K", "ran", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("ours us", "XLA us", "ratio", "limit", "wall us", "default"):
+    for heading in ("ours us", "XLA us", "ratio", "limit", "TOP/s", "wall us", "default"):
         table.add_column(heading, justify="right")
     for result in results:
         table.add_row(*_cells(result))
     console = Console(highlight=False, markup=False)
-    console.width = max(console.width, 120)  # a narrower table would cut figures short
+    console.width = max(console.width, 140)  # a narrower table would cut figures short
     console.print("{device}, JAX {jax}, copy at {copy_tb_per_s:.2f} TB/s".format(**machine), table)
 
 

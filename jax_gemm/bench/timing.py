@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax_gemm import _compat
 
 _CALLS_A_ROUND = 10
+_LONGEST_ROUND_SECONDS = 0.03  # slower calls are repeated less often
 
 Call = Callable[[], jax.Array]
 
@@ -27,31 +28,33 @@ def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
-def _round(call: Call) -> float:
+def _round(call: Call, count: int) -> float:
     start = time.perf_counter()
-    for _ in range(_CALLS_A_ROUND - 1):
+    for _ in range(count - 1):
         call()
     call().block_until_ready()
-    return (time.perf_counter() - start) / _CALLS_A_ROUND
+    return (time.perf_counter() - start) / count
 
 
-def _kernel_round(call: Call) -> float:
-    return _compat.kernel_seconds(lambda: _round(call)) / _CALLS_A_ROUND
+def _kernel_round(call: Call, count: int) -> float:
+    return _compat.kernel_seconds(lambda: _round(call, count)) / count
 
 
 def time_alternately(calls: Sequence[Call], rounds: int) -> list[Timing]:
     """Medians over rounds that take turns, since clocks drift under load."""
 
-    def medians(measure: Callable[[Call], float]) -> list[float]:
+    def medians(measure: Callable[[Call, int], float]) -> list[float]:
         samples: list[list[float]] = [[] for _ in calls]
         for number in range(rounds):
             # Neither side always inherits the heat of the other.
             for index in range(len(calls))[:: -1 if number % 2 else 1]:
-                samples[index].append(measure(calls[index]))
+                samples[index].append(measure(calls[index], counts[index]))
         return [statistics.median(times) for times in samples]
 
     for call in calls:
         call().block_until_ready()
+    affordable = (int(_LONGEST_ROUND_SECONDS / _round(call, 1)) for call in calls)
+    counts = [min(max(count, 1), _CALLS_A_ROUND) for count in affordable]
     wall = medians(_round)
     kernel = medians(_kernel_round) if on_gpu() else wall
     return [Timing(*pair) for pair in zip(kernel, wall, strict=True)]

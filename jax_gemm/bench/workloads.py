@@ -1,6 +1,7 @@
 """The benchmark's rows, by family."""
 
 import dataclasses
+import math
 
 from jax_gemm.elements import ELEMENTS
 
@@ -16,7 +17,7 @@ _SHORT_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    implementation: str
+    implementation: str | None
     dtype: str
     m: int
     n: int
@@ -26,16 +27,20 @@ class Workload:
     a_transposed: bool = False  # stored K x M
     b_transposed: bool = False  # stored N x K
     beside_xla: bool = True  # XLA spends seconds tuning each product, too long for a sweep
+    operation: str = "matmul"  # a key of bench.operations.OPERATIONS
+    stack: int = 0  # for gather_matmul: the matrices that b, and a unless it is one row, has
 
     @property
     def name(self) -> str:
         power = self.batch.bit_length() - 1
         count = f"2^{power}" if self.batch == 2**power and power > 10 else str(self.batch)
         parts = [
-            _SHORT_NAMES[self.dtype],
+            None if self.operation == "matmul" else self.operation,
+            _SHORT_NAMES.get(self.dtype, self.dtype),
             self.precision,
             f"{count} of" if self.batch > 1 else None,
-            f"{self.m}x{self.n}x{self.k}",
+            f"{self.m}x{self.n}" + (f"x{self.k}" if self.k else ""),
+            f"from {self.stack}" if self.stack else None,
             "A^T" if self.a_transposed else None,
             "B^T" if self.b_transposed else None,
         ]
@@ -46,24 +51,29 @@ class Workload:
         batch = (self.batch,) if self.batch > 1 else ()
         a = (self.k, self.m) if self.a_transposed else (self.m, self.k)
         b = (self.n, self.k) if self.b_transposed else (self.k, self.n)
-        return (*batch, *a), (*batch, *b)
+        stack = (self.stack,) if self.stack else batch
+        return (*(stack if self.m > 1 else batch), *a), (*stack, *b)
 
     @property
     def bytes(self) -> int:
         """Each operand read once, and the result written once."""
-        elements = self.m * self.k + self.k * self.n + self.m * self.n
-        return self.batch * elements * ELEMENTS[self.dtype].bytes
+        results = {"gemm": 2, "to_complex": 4}.get(self.operation, 1)  # in the operands' type
+        elements = sum(map(math.prod, self.operand_shapes)) + results * self.batch * self.m * self.n
+        return elements * ELEMENTS[self.dtype].bytes
 
     @property
     def operations(self) -> int:
-        """For real types, the only ones held to the tensor cores' rate."""
-        return 2 * self.batch * self.m * self.n * self.k
+        return (
+            (8 if self.dtype.startswith("complex") else 2) * self.batch * self.m * self.n * self.k
+        )
 
     def shrunk(self) -> "Workload":
         """Small enough for the `host` loops, which stand in where there is no GPU."""
         m, n, k = (min(side, 64) for side in (self.m, self.n, self.k))
-        batch = min(self.batch, 16)
-        return dataclasses.replace(self, implementation="host", m=m, n=n, k=k, batch=batch)
+        batch, stack = min(self.batch, 16), min(self.stack, 4)
+        return dataclasses.replace(
+            self, implementation="host", m=m, n=n, k=k, batch=batch, stack=stack
+        )
 
 
 def _tiny(dtype: str, side: int, log2_batch: int, precision: str | None = None) -> Workload:
@@ -76,6 +86,15 @@ def _sweep(dtype: str, m: int, n: int, k: int) -> Workload:
 
 
 _OBLONG = [(2, 32, 2), (32, 2, 32), (32, 32, 2), (2, 2, 32), (3, 17, 29), (27, 6, 11), (13, 30, 20)]
+
+_DENSE = [
+    Workload("hopper", "bfloat16", 2048, 2048, 2048),
+    Workload("hopper", "bfloat16", 4096, 4096, 4096),
+    Workload("hopper", "bfloat16", 8192, 8192, 8192),
+    Workload("hopper", "bfloat16", 8192, 14336, 4096, b_transposed=True),
+    Workload("hopper", "bfloat16", 4096, 14336, 8192, a_transposed=True),
+    Workload("hopper", "bfloat16", 512, 512, 512, batch=256),
+]
 
 FAMILIES: dict[str, list[Workload]] = {
     "tiny": [
@@ -93,18 +112,37 @@ FAMILIES: dict[str, list[Workload]] = {
         for dtype in _SHORT_NAMES
         for sides in [*((side,) * 3 for side in range(2, 33)), *_OBLONG]
     ],
-    "dense": [
-        Workload("hopper", "bfloat16", 2048, 2048, 2048),
-        Workload("hopper", "bfloat16", 4096, 4096, 4096),
-        Workload("hopper", "bfloat16", 8192, 8192, 8192),
-        Workload("hopper", "bfloat16", 8192, 14336, 4096, b_transposed=True),
-        Workload("hopper", "bfloat16", 4096, 14336, 8192, a_transposed=True),
-        Workload("hopper", "bfloat16", 512, 512, 512, batch=256),
-    ],
+    "dense": _DENSE,
     "odd": [
         Workload("hopper", "bfloat16", 4097, 4097, 4097),
         Workload("hopper", "bfloat16", 8192, 50257, 768),
     ],
+    "integer": [
+        Workload(None, dtype, 4096, 4096, 4096)
+        for dtype in ("int8", "bool", "int16", "int32", "int64")
+    ],
+    "named": [
+        *(dataclasses.replace(row, implementation="cublas") for row in _DENSE),
+        Workload("cutlass", "float16", 512, 512, 512, batch=256),
+        Workload("simt", "float32", 4096, 4096, 4096, precision="highest"),
+        Workload("half", "float16", 4096, 4096, 4096),
+    ],
+    "gemm": [
+        Workload(None, "bfloat16", 4096, 4096, 4096, operation="gemm"),
+        Workload(None, "bfloat16", 8192, 8192, 256, operation="gemm"),
+        Workload(None, "float64", 8192, 8192, 128, operation="gemm"),
+        Workload(None, "complex64", 3, 3, 3, 2**21, a_transposed=True, operation="gemm"),
+    ],
+    "indexed": [
+        Workload(None, "float32", 32, 32, 32, 2**18, operation="gather_matmul", stack=4096),
+        Workload(None, "bfloat16", 128, 128, 128, 2**14, operation="gather_matmul", stack=512),
+        Workload(None, "bfloat16", 1, 16, 4096, 1024, operation="gather_matmul", stack=64),
+        Workload(None, "bfloat16", 1, 1408, 2048, 64, operation="gather_matmul", stack=64),
+    ],
+    "to-complex": [
+        Workload(None, dtype, 8191, 8193, 0, operation="to_complex")
+        for dtype in ("float32", "float64")
+    ],
 }
 
-DEFAULT_FAMILIES = ("tiny", "dense", "odd")
+DEFAULT_FAMILIES = tuple(family for family in FAMILIES if family != "tiny-sizes")

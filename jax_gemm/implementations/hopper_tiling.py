@@ -10,7 +10,8 @@ from jax_gemm.problem import Buffer, Problem, ceil_div, round_up
 
 BOX_SIDE = 64
 WARP_ROWS = 16
-_BOX_BYTES = BOX_SIDE * BOX_SIDE * 2
+_LINE_BYTES = 128
+_BOX_BYTES = BOX_SIDE * _LINE_BYTES
 _BARRIER_BYTES = 16  # for each stage, and for the consumers' turns
 _CONSUMER_WARPS = 8
 _MAX_STAGES = 8
@@ -24,7 +25,7 @@ TILES = (
 )
 CLUSTERS = ((2, 1), (1, 2), (1, 1))
 
-_PRODUCTS_PER_CYCLE = 2048  # of one multiprocessor
+_PRODUCTS_PER_CYCLE = 2048  # of one multiprocessor. 8-bit blocks are twice as deep, and as fast
 _MEMORY_BYTES_PER_CYCLE = 2500
 
 
@@ -38,6 +39,16 @@ class Tiling:
     ping_pong: bool
     cluster_m: int
     cluster_n: int
+
+    @property
+    def is_legal(self) -> bool:
+        # The copy engine stores whole lines, which must not reach into the next tile.
+        if self.aligned_result and self.tile_n * self.problem.element_bytes("c") < _LINE_BYTES:
+            return False
+        # Scaling, and staging single bytes, take more registers than the largest tiles leave.
+        stages_bytes = self.aligned_result and self.problem.element_bytes("c") == 1
+        sums = self.tile_m * self.tile_n // (128 if self.ping_pong else 256)
+        return sums <= 128 or not (self.problem.scaling or stages_bytes)
 
     @property
     def cluster(self) -> int:
@@ -61,7 +72,7 @@ class Tiling:
 
     @property
     def k_blocks(self) -> int:
-        return ceil_div(self.problem.k_size, BOX_SIDE)
+        return ceil_div(self.problem.k_size * self.problem.element_bytes("a"), _LINE_BYTES)
 
     @property
     def band_rows(self) -> int:
@@ -75,8 +86,8 @@ class Tiling:
 
     @property
     def _scratch_bytes(self) -> int:
-        unaligned = 8 * (512 + 8 * self.problem.element_bytes("c"))
-        per_warp = 2 * WARP_ROWS * 128 if self.aligned_result else unaligned
+        unaligned = 8 * (512 + max(16, 8 * self.problem.element_bytes("c")))
+        per_warp = 2 * WARP_ROWS * _LINE_BYTES if self.aligned_result else unaligned
         return _CONSUMER_WARPS * per_warp + _BARRIER_BYTES
 
     @property
@@ -92,8 +103,9 @@ class Tiling:
     def _lines_fetched(self, buffer: Buffer, tile: int, sharers: int) -> float:
         """By one block for one K block. Lines that straddle L2's cost more."""
         _, other = layout.matrix_axes(self.problem, buffer)
-        start = BOX_SIDE if layout.is_k_major(self.problem, buffer) else tile
-        straddling = 1 - math.gcd(BOX_SIDE, other.stride(buffer), start) / BOX_SIDE
+        line = _LINE_BYTES // self.problem.element_bytes(buffer)
+        start = line if layout.is_k_major(self.problem, buffer) else tile
+        straddling = 1 - math.gcd(line, other.stride(buffer), start) / line
         return round_up(tile, BOX_SIDE) / sharers * (1 + 1.5 * straddling**2)
 
     @property
@@ -122,9 +134,12 @@ def _soft_max(first: float, second: float, power: int) -> float:
 
 
 def tilings(problem: Problem, device: Device, aligned_result: bool) -> Iterator[Tiling]:
-    for tile in TILES:
-        for cluster in CLUSTERS:
-            yield Tiling(problem, device, aligned_result, *tile, *cluster)
+    every = (
+        Tiling(problem, device, aligned_result, *tile, *cluster)
+        for tile in TILES
+        for cluster in CLUSTERS
+    )
+    return (tiling for tiling in every if tiling.is_legal)
 
 
 def best_tiling(problem: Problem, device: Device, aligned_result: bool) -> Tiling:

@@ -15,4 +15,11 @@ def advantage(problem: Problem, device: Device) -> str | None:
 
 def plan(problem: Problem, device: Device) -> Plan:
     kept, summed = problem.loop_nest()
-    return Plan(HostLoops(tuple(kept), tuple(summed)), "plain loops on one thread")
+    loops = HostLoops(
+        tuple(kept),
+        tuple(summed),
+        problem.conjugated,
+        bool(problem.scaling),
+        bool(problem.indexing),
+    )
+    return Plan(loops, "plain loops on one thread")

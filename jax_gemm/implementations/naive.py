@@ -1,13 +1,21 @@
 """One thread an output. Slow, but it takes any element type and any strides."""
 
-import itertools
-
 from jax_gemm.device import Device, gpu_refusal
+from jax_gemm.implementations import arguments, xla_speed
 from jax_gemm.implementations.source import kernel_source
-from jax_gemm.plan import MAX_BLOCKS, Kernel, Launch, Plan, Pointer, Words
+from jax_gemm.plan import MAX_BLOCKS, Kernel, Launch, Plan, Words
 from jax_gemm.problem import Problem, ceil_div, total_size
 
 _THREADS = 256
+
+# With indices, the sides of the cubes between which it beats XLA on Hopper. Below them XLA fuses
+# its gathers into the product.
+_WINNING_SIDES = {
+    "float16": (4, 8),
+    "bfloat16": (4, 8),
+    "float32": (7, 8),
+    **dict.fromkeys(("float64", "complex64", "complex128"), (2, 16)),
+}
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -17,17 +25,37 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
+    if not problem.indexing or problem.indexing.sums_pairs or not device.is_measured:
+        return None
+    volume = problem.m.size * problem.n.size * problem.k_size
+    least, most = _WINNING_SIDES.get(problem.dtype, (1, 0))
+    enough = problem.pairs >= 4096 and not xla_speed.joins_pairs(problem)
+    if least**3 <= volume <= most**3 and problem.k_size <= 32 and enough:
+        return "XLA would first copy the chosen matrices, which are too small for tiles"
     return None
 
 
 def plan(problem: Problem, device: Device) -> Plan:
     kept, summed = problem.loop_nest()
     outputs = total_size(kept)
-    config = {"kThreads": _THREADS, "kKeptAxes": len(kept), "kSummedAxes": len(summed)}
+    config: dict[str, int | str] = {
+        "Index": "u32" if outputs < 2**32 else "u64",  # whose division is far slower
+        "kThreads": _THREADS,
+        "kBatchAxes": 1,
+        "kKeptAxes": len(kept),
+        "kSummedAxes": len(summed),
+        "kConjugateA": problem.is_conjugated("a"),
+        "kConjugateB": problem.is_conjugated("b"),
+    }
     launch = Launch(
         Kernel(kernel_source("naive.cuh", problem, config), f"sm_{device.capability}"),
         device.capability,
-        (Pointer(0), Pointer(1), Pointer(2), Words((outputs, *itertools.chain(*kept, *summed)))),
+        (
+            *arguments.matrix_pointers(problem),
+            arguments.scaling_operands(problem),
+            arguments.indices(problem),
+            Words((outputs, total_size(kept[1:]), *arguments.axis_words([*kept, *summed]))),
+        ),
         blocks=ceil_div(outputs, _THREADS),
         threads=_THREADS,
     )

@@ -24,17 +24,26 @@ def _struct(name: str, fields: Fields) -> str:
 
 
 def kernel_source(header: str, problem: Problem, config: Fields, preamble: str = "") -> str:
-    """`header`, after a Config struct that holds `config` and the problem's In and Out types."""
-    types = {
+    """`header`, configured with `config`, the problem's types, and its scaling and indexing."""
+    common: Fields = {
         "In": ELEMENTS[problem.dtype].kernel_type,
         "Out": ELEMENTS[problem.out_dtype].kernel_type,
+        "kScaled": bool(problem.scaling),
+        "kHasAddend": bool(problem.scaling and problem.scaling.has_addend),
+        "kIndexed": bool(problem.indexing),
+        "kSumsPairs": bool(problem.indexing and problem.indexing.sums_pairs),
     }
+    return configured(header, {**common, **config}, preamble)
+
+
+def configured(header: str, config: Fields, preamble: str = "") -> str:
+    """`header`, after a Config struct that holds `config`."""
     return "\n".join(
         [
             '#include "common/axes.cuh"',
             "namespace jax_gemm {",
             preamble,
-            _struct("Config", {**types, **config}),
+            _struct("Config", config),
             "}",
             f'#include "{header}"',
             "",

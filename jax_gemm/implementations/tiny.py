@@ -4,12 +4,13 @@ import dataclasses
 import itertools
 
 from jax_gemm.device import Device, gpu_refusal
+from jax_gemm.implementations import arguments
 from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.implementations.tiny_cost import THREADS, Tiling
 from jax_gemm.implementations.tiny_runs import runs_of
 from jax_gemm.implementations.tiny_tiling import best_tiling
-from jax_gemm.plan import MAX_BLOCKS, Kernel, Launch, Plan, Pointer, Words
-from jax_gemm.problem import Axis, Problem, ceil_div
+from jax_gemm.plan import MAX_BLOCKS, Argument, Kernel, Launch, Plan, Words
+from jax_gemm.problem import BUFFERS, Axis, Problem, ceil_div
 
 MAX_SIDE = 32
 _SPARE_REGISTERS = 20
@@ -22,7 +23,8 @@ _WINNING_SIDES = {
     "float64": 12,
     "complex64": 24,
     "complex128": 24,
-    **dict.fromkeys(("int8", "uint8", "int32", "uint32"), MAX_SIDE),
+    "bool": 4,
+    **dict.fromkeys(("int8", "uint8", "int16", "uint16", "int32", "uint32"), MAX_SIDE),
 }
 
 
@@ -52,6 +54,8 @@ def _cut(axis: Axis) -> tuple[list[Axis], Axis]:
 def refusal(problem: Problem, device: Device) -> str | None:
     if cause := gpu_refusal(device):
         return cause
+    if problem.indexing:
+        return "it takes no indices"
     if problem.k_size > MAX_SIDE:
         return f"it takes matrices up to {MAX_SIDE}x{MAX_SIDE}, and K is {problem.k_size}"
     if as_small_matrices(problem).batch_size > MAX_BLOCKS:
@@ -112,10 +116,14 @@ def plan_tiling(problem: Problem, device: Device, tiling: Tiling, matrices: int)
         "kTensorCores": tiling.tensor_cores,
         "Tiles": tiling.tiles,
         **{
-            name: run.config(at) for name, run, at in zip("ABC", tiling.runs, offsets, strict=False)
+            buffer.upper(): {**run.config(at), "kConjugated": problem.is_conjugated(buffer)}
+            for buffer, run, at in zip(BUFFERS, tiling.runs, offsets, strict=False)
         },
     }
-    pointers = (Pointer(problem.position("a")), Pointer(problem.position("b")), Pointer(2))
+    pointers: tuple[Argument, ...] = (
+        *arguments.matrix_pointers(problem),
+        arguments.scaling_operands(problem),
+    )
     launch = Launch(
         Kernel(kernel_source("tiny.cuh", problem, config), f"sm_{device.capability}"),
         device.capability,

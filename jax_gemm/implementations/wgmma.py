@@ -1,20 +1,26 @@
 """Emits the one wgmma instruction that a kernel needs. Its register list cannot be a template."""
 
-_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8", "bool": "u8"}
 
 
 def wgmma_struct(dtype: str, columns: int, a_k_major: bool, b_k_major: bool) -> str:
-    """`struct TileWgmma`, whose `issue` adds a 64 x `columns` x 16 product to float32 sums."""
+    """`struct TileWgmma`, whose `issue` adds 32 bytes of k to 64 x `columns` 32-bit sums."""
     count = columns // 2
     kind = _PTX_TYPES[dtype]
+    if kind.endswith("8"):  # without .satfinite these sums wrap around
+        sum_type, constraint, shape, modifiers = "u32", "r", "k32.s32", ""
+    else:
+        sum_type, constraint, shape = "float", "f", "k16.f32"
+        modifiers = f", 1, 1, {int(not a_k_major)}, {int(not b_k_major)}"
     registers = ", ".join(f"%{index}" for index in range(count))
-    sums = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    sums = ", ".join(f'"+{constraint}"(sums[{index}])' for index in range(count))
     return f"""struct TileWgmma {{
-  static void issue(float (&sums)[{count}], u64 a, u64 b, bool accumulate) {{
+  using Sum = {sum_type};
+  static void issue(Sum (&sums)[{count}], u64 a, u64 b, bool accumulate) {{
     asm volatile(
         "{{ .reg .pred p; setp.ne.u32 p, %{count + 2}, 0;"
-        "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} {{{registers}}},"
-        "%{count}, %{count + 1}, p, 1, 1, {int(not a_k_major)}, {int(not b_k_major)}; }}"
+        "wgmma.mma_async.sync.aligned.m64n{columns}{shape}.{kind}.{kind} {{{registers}}},"
+        "%{count}, %{count + 1}, p{modifiers}; }}"
         : {sums} : "l"(a), "l"(b), "r"(u32{{accumulate}}));
   }}
 }};"""

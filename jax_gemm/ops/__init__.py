@@ -1,1 +1,1 @@
-"""The public operations, and the primitive that they share."""
+"""The public operations, and their primitives."""

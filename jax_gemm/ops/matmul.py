@@ -24,8 +24,8 @@ def matmul(
 
     Args:
         implementation: None takes the fastest known, XLA included. "native" takes the best of
-            ours. A name ("xla", "host", "naive", "tiny" or "hopper") runs exactly that, or raises
-            a ValueError that says why it cannot.
+            ours. A name, such as "cublas", "hopper" or "xla", runs exactly that, or raises a
+            ValueError that says why it cannot.
 
     Examples:
         >>> matmul(jnp.ones((5, 2, 3)), jnp.ones(3), implementation="native")[0].tolist()

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from jax_gemm import planner
-from jax_gemm.ops.primitive import reroute
+from jax_gemm.ops.eager import jit_when_eager
+from jax_gemm.ops.product_primitive import reroute
 
 
 def frozen(value: Any) -> Any:
@@ -20,17 +21,15 @@ def frozen(value: Any) -> Any:
 def twin(operation: str, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """`call(*arrays, implementation, **options)`, where `function` takes the arrays and options."""
 
-    def traced(implementation: str | None, options: Any, *arrays: Any) -> jax.Array:
+    def traced(static: Any, *arrays: Any) -> jax.Array:
+        implementation, options = static
         bound = functools.partial(function, **dict(options))
         return reroute(bound, *arrays, request=planner.Request(implementation))
 
-    traced.__name__ = traced.__qualname__ = operation
-    jitted = jax.jit(traced, static_argnums=(0, 1))
+    run = jit_when_eager(operation, traced)
 
     def call(*arrays: Any, implementation: str | None, **options: Any) -> jax.Array:
         planner.check_name(operation, implementation)
-        # Inside a transformation, a jit of our own would hide the caller's `a.T` from the lowering.
-        run = traced if any(isinstance(x, jax.core.Tracer) for x in arrays) else jitted
-        return run(implementation, tuple(options.items()), *arrays)
+        return run((implementation, tuple(options.items())), *arrays)
 
     return call

@@ -4,10 +4,10 @@ import functools
 import hashlib
 import io
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_gemm.plan import Kernel
-from jax_gemm.runtime import cache
+from jax_gemm.runtime import cache, cutlass_headers
 
 INSTALL_ADVICE = "install jax_gemm with its cuda13 extra: `pip install '.[cuda13]'` in its checkout"
 
@@ -61,15 +61,17 @@ def obstacle(capability: int) -> str | None:
     return None
 
 
+def _options(kernel: Kernel) -> dict[str, Any]:
+    folders = [str(kernel_directory())]
+    if not kernel.needs_cutlass:
+        return {**_OPTIONS, "include_path": folders}
+    return {**_OPTIONS, "std": "c++17", "include_path": [*folders, *cutlass_headers.find().folders]}
+
+
 def compile_kernel(kernel: Kernel) -> Compiled:
     from cuda.core import Program, ProgramOptions
 
-    options = ProgramOptions(
-        name="jax_gemm.cu",
-        arch=kernel.architecture,
-        include_path=str(kernel_directory()),
-        **_OPTIONS,
-    )
+    options = ProgramOptions(name="jax_gemm.cu", arch=kernel.architecture, **_options(kernel))
     log = io.StringIO()
     code = Program(kernel.source, "c++", options).compile("cubin", logs=log)
     return Compiled(bytes(code.code), log.getvalue().rstrip("\0"))
@@ -86,7 +88,8 @@ def _headers_digest() -> str:
 @functools.lru_cache(maxsize=256)
 def cubin(kernel: Kernel) -> bytes:
     """The kernel's machine code, from memory, the disk cache or NVRTC."""
-    inputs = (kernel, _OPTIONS, _headers_digest(), find_nvrtc())
+    foreign = cutlass_headers.find().version if kernel.needs_cutlass else None
+    inputs = (kernel, _OPTIONS, _headers_digest(), foreign, find_nvrtc())
     key = hashlib.sha256(repr(inputs).encode()).digest()
     code = cache.load(key)
     if code is None:

@@ -8,23 +8,40 @@ import numpy as np
 from jax import lax
 
 from jax_gemm.elements import ELEMENTS
-from jax_gemm.plan import HostLoops, Launch, Plan, Repack
+from jax_gemm.plan import BlasSteps, HostLoops, Launch, Plan, Repack
+from jax_gemm.problem import Scaling
 from jax_gemm.runtime import compiler, recipe
 from jax_gemm.runtime.extension import target_name
 
+ADDEND = 4  # its position in a scaled product's call
+
 
 def run_plan(
-    name: str, plan: Plan, operands: Sequence[jax.Array], result: jax.ShapeDtypeStruct
+    name: str,
+    plan: Plan,
+    operands: Sequence[jax.Array],
+    result: jax.ShapeDtypeStruct,
+    scaling: Scaling | None = None,
 ) -> jax.Array:
+    """In place, the result takes the addend's buffer, which XLA copies if it is still in use."""
+    has_addend, in_place = (scaling.has_addend, scaling.in_place) if scaling else (False, False)
+    repacks = dict(plan.repacks)
+    repack = repacks.get(len(operands))
+    if has_addend and repack is not None:
+        repacks[ADDEND] = repack
     operands = [
-        _repacked(operand, plan.repacks[position]) if position in plan.repacks else operand
+        _repacked(operand, repacks[position]) if position in repacks else operand
         for position, operand in enumerate(operands)
     ]
-    repack = plan.repacks.get(len(operands))
+    # cuBLAS reads its addend from the result's buffer and nowhere else.
+    aliases = {ADDEND: 0} if has_addend and (in_place or isinstance(plan.call, BlasSteps)) else {}
     if repack is None:
-        return _call(name, plan.call, operands, result)
-    packed_shape = [repack.shape[axis] for axis in repack.permutation]
-    packed = _call(name, plan.call, operands, jax.ShapeDtypeStruct(packed_shape, result.dtype))
+        return _call(name, plan.call, operands, result, aliases)
+    lines = jax.ShapeDtypeStruct(
+        (result.size // repack.line_length, repack.line_length), result.dtype
+    )
+    packed = _call(name, plan.call, operands, lines, aliases)
+    packed = packed.reshape([repack.shape[axis] for axis in repack.permutation])
     return lax.transpose(packed, np.argsort(repack.permutation).tolist()).reshape(result.shape)
 
 
@@ -40,12 +57,24 @@ def _buffer_type(array: jax.Array | jax.ShapeDtypeStruct) -> tuple[int, int]:
 
 
 def _call(
-    name: str, call: Launch | HostLoops, operands: Sequence[jax.Array], result: jax.ShapeDtypeStruct
+    name: str,
+    call: Launch | HostLoops | BlasSteps,
+    operands: Sequence[jax.Array],
+    result: jax.ShapeDtypeStruct,
+    aliases: dict[int, int],
 ) -> jax.Array:
+    results = [result]
+    if isinstance(call, BlasSteps):
+        results.append(jax.ShapeDtypeStruct((call.scratch_bytes,), np.uint8))
+    buffers = [*map(_buffer_type, operands), *map(_buffer_type, results)]
     if isinstance(call, HostLoops):
         attributes = {"recipe": recipe.encode_host_loops(call)}
-    else:
+    elif isinstance(call, Launch):
         cubin = compiler.cubin(call.kernel)
-        buffers = [*map(_buffer_type, operands), _buffer_type(result)]
         attributes = {"recipe": recipe.encode_launch(call, cubin, buffers), "cubin": cubin}
-    return jax.ffi.ffi_call(target_name(name), result)(*operands, **attributes)
+    else:
+        helpers = [step.kernel for step in call.steps if isinstance(step, Launch)]
+        cubin = compiler.cubin(helpers[0]) if helpers else b""
+        attributes = {"recipe": recipe.encode_blas_steps(call, cubin, buffers), "cubin": cubin}
+    function = jax.ffi.ffi_call(target_name(name), results, input_output_aliases=aliases)
+    return function(*operands, **attributes)[0]

@@ -34,11 +34,11 @@ def target_name(implementation: str) -> str:
 
 def register_targets(implementations: Iterable[str]) -> None:
     """All kernels share one launcher, under their own names so that profiles say what ran."""
-    for name in implementations:
-        if name == "host":
-            jax.ffi.register_ffi_target(target_name(name), native.host_handler(), platform="cpu")
-        else:
-            # Under a lower-case "cuda" the handler would wait for ever, with no error.
-            jax.ffi.register_ffi_target(
-                target_name(name), native.launch_handlers(), platform="CUDA"
-            )
+    cpu = {"host": native.host_handler(), "to_complex": native.host_to_complex_handler()}
+    cuda = {name: native.launch_handlers() for name in (*implementations, "to_complex")}
+    cuda["cublas"] = native.cublas_handlers()
+    del cuda["host"]
+    # Under a lower-case "cuda" a handler would wait for ever, with no error.
+    for platform, handlers in (("cpu", cpu), ("CUDA", cuda)):
+        for name, handler in handlers.items():
+            jax.ffi.register_ffi_target(target_name(name), handler, platform=platform)

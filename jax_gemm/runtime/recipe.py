@@ -5,21 +5,27 @@ import itertools
 import struct
 from collections.abc import Iterator, Sequence
 
-from jax_gemm.plan import HostLoops, Launch, Pointer, TensorMap, Words
+from jax_gemm.elements import ELEMENTS
+from jax_gemm.plan import Argument, BlasCall, BlasSteps, HostLoops, Launch, Pointer, Pointers, Words
 
 _LAUNCH_VERSION = 1
 _HOST_VERSION = 1
+_CUBLAS_VERSION = 1
+_NO_BUFFER = -1
 
 
 def _pack(*words: int) -> bytes:
     return struct.pack(f"<{len(words)}q", *words)
 
 
-def _argument_words(argument: Pointer | Words | TensorMap) -> Iterator[int]:
+def _argument_words(argument: Argument) -> Iterator[int]:
     if isinstance(argument, Pointer):
         yield from (0, argument.buffer)
     elif isinstance(argument, Words):
         yield from (1, len(argument.values), *argument.values)
+    elif isinstance(argument, Pointers):
+        yield from (3, len(argument.buffers))
+        yield from (_NO_BUFFER if buffer is None else buffer for buffer in argument.buffers)
     else:
         yield from (2, argument.buffer, argument.element_bytes, argument.swizzle_bytes)
         yield len(argument.sizes)
@@ -45,9 +51,31 @@ def encode_launch(launch: Launch, cubin: bytes, buffers: Sequence[tuple[int, int
     )
 
 
+def _blas_call_words(call: BlasCall) -> Iterator[int]:
+    yield from call.sizes
+    yield from (ELEMENTS[call.dtype].xla_type, ELEMENTS[call.out_dtype].xla_type)
+    yield from (call.tf32, call.tables, *(call.scalars or (_NO_BUFFER, _NO_BUFFER)))
+    for buffer, byte_offset, operation, leading, stride in call.matrices:
+        yield from (buffer, byte_offset, "NTC".index(operation), leading, stride)
+
+
+def encode_blas_steps(blas: BlasSteps, cubin: bytes, buffers: Sequence[tuple[int, int]]) -> bytes:
+    def encode_step(step: Launch | BlasCall) -> bytes:
+        if isinstance(step, BlasCall):
+            return _pack(1, *_blas_call_words(step))
+        launch = encode_launch(step, cubin, buffers)
+        return _pack(0, len(launch) // 8) + launch
+
+    described = (len(buffers), *itertools.chain(*buffers))
+    head = _pack(_CUBLAS_VERSION, *described, blas.workspace_bytes, len(blas.steps))
+    return head + b"".join(map(encode_step, blas.steps))
+
+
 def encode_host_loops(loops: HostLoops) -> bytes:
     return _pack(
         _HOST_VERSION,
+        *loops.conjugated,
+        loops.scaled + 2 * loops.indexed,
         len(loops.kept),
         *itertools.chain(*loops.kept),
         len(loops.summed),

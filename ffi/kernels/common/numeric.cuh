@@ -4,7 +4,8 @@
 
 namespace jax_gemm {
 
-// Signed integers are stored as these too: wrap-around arithmetic gives both the same bits.
+// Wider signed integers are stored as unsigned: wrap-around arithmetic gives both the same bits.
+using i8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -45,6 +46,7 @@ template <class T>
 T widen(T value) {
   return value;
 }
+inline u32 widen(i8 value) { return value; }
 inline u32 widen(u8 value) { return value; }
 inline u32 widen(u16 value) { return value; }
 inline bool widen(Bool value) { return value.bits != 0; }
@@ -87,13 +89,29 @@ u32 narrow_packed(float first, float second) {
 }
 
 // Rounds two sums and writes them, in one access, to an address aligned for both.
-template <class T>
-void store_pair(T* address, float first, float second) {
-  if constexpr (kSame<T, float>) {
-    *reinterpret_cast<Vector<float, 2>*>(address) = {first, second};
-  } else {
+template <class T, class Sum>
+void store_pair(T* address, Sum first, Sum second) {
+  if constexpr (kSame<T, Float16> || kSame<T, BFloat16>) {
     *reinterpret_cast<u32*>(address) = narrow_packed<T>(first, second);
+  } else {
+    *reinterpret_cast<Vector<T, 2>*>(address) = {narrow<T>(first), narrow<T>(second)};
   }
+}
+
+template <class T>
+bool is_zero(T value) {
+  return value == T{};
+}
+
+template <class T>
+bool is_zero(Complex<T> value) {
+  return value.re == 0 && value.im == 0;
+}
+
+template <bool kConjugate, class T>
+T conjugate_if(T value) {
+  if constexpr (kConjugate) value.im = -value.im;
+  return value;
 }
 
 template <class T>

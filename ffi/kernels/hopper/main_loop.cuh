@@ -7,10 +7,11 @@
 //   Loader     prefetch()
 //              load(tile, k_block, a_boxes, b_boxes, full)  fills one stage, completing `full`
 //   Epilogue   kWarpBytes        the shared memory that each consumer warp needs
-//              store(tile, row, sums, scratch)  called by a whole warp for its 16 rows of a slab
+//              prepare(tile, row)  called by a whole warp for its 16 rows of a slab
+//              store(tile, row, sums, scratch)  the same, once they are multiplied
 //              finish()          before the warp exits
 //
-// Config: kTileM, kTileN, kPingPong, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor,
+// Config: In, kTileM, kTileN, kPingPong, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor,
 // kSharedBytes, and Wgmma, the instruction for this tile width, type and layout.
 #pragma once
 
@@ -29,9 +30,9 @@ void produce(Pipeline<Config> pipeline, Scheduler scheduler, const Loader& loade
   if constexpr (Geometry<Config>::kClusterSize > 1) pipeline.drain();
 }
 
-template <class Config, int kSlabs, int kCount>
+template <class Config, class Sum, int kSlabs, int kCount>
 void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, int first_slab,
-                   float (&sums)[kSlabs][kCount]) {
+                   Sum (&sums)[kSlabs][kCount]) {
   if constexpr (Config::kPingPong) pipeline.wait_for_turn(tile_number);
   int in_flight = 0;
 #pragma unroll 1
@@ -40,7 +41,7 @@ void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, in
     pin(sums);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kBoxSide / 16; ++step) {
+    for (int step = 0; step < kStepsABox; ++step) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const u32 a_box = pipeline.a_boxes() + (first_slab + slab) * kBoxBytes;
@@ -75,11 +76,15 @@ void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, 
       pipeline.skip(tile.k_blocks);
       continue;
     }
+    const auto row = [&](int slab) {
+      return tile.row + (first_slab + slab) * kSlabRows + warp % 4 * kWarpRows;
+    };
+#pragma unroll
+    for (int slab = 0; slab < Shape::kSlabs; ++slab) epilogue.prepare(tile, row(slab));
     multiply_tile(pipeline, tile.k_blocks, number, first_slab, sums);
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-      const int row = tile.row + (first_slab + slab) * kSlabRows + warp % 4 * kWarpRows;
-      epilogue.store(tile, row, sums[slab], scratch);
+      epilogue.store(tile, row(slab), sums[slab], scratch);
     }
   }
   epilogue.finish();

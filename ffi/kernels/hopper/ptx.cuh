@@ -154,11 +154,16 @@ void wgmma_wait() {
 }
 
 // Keeps the compiler from moving uses of the sums across the asynchronous wgmma that owns them.
-template <int kSlabs, int kCount>
-void pin(float (&sums)[kSlabs][kCount]) {
+template <class Sum, int kSlabs, int kCount>
+void pin(Sum (&sums)[kSlabs][kCount]) {
 #pragma unroll
   for (int index = 0; index < kSlabs * kCount; ++index) {
-    asm volatile("" : "+f"(sums[index / kCount][index % kCount])::"memory");
+    Sum& sum = sums[index / kCount][index % kCount];
+    if constexpr (kSame<Sum, float>) {
+      asm volatile("" : "+f"(sum)::"memory");
+    } else {
+      asm volatile("" : "+r"(sum)::"memory");
+    }
   }
 }
 

@@ -9,13 +9,31 @@ namespace jax_gemm {
 constexpr int kConsumers = 2;
 constexpr int kBlockThreads = (kConsumers + 1) * kWarpgroupThreads;
 
-// Operands lie in shared memory as square boxes of 16-bit elements, each line one 128-byte swizzle.
+// Operands lie in shared memory as boxes of 64 lines, each one 128-byte swizzle. Those of 16-bit
+// elements are square, and may lie either way. Others must be K-major.
 constexpr int kBoxSide = 64;
-constexpr int kBoxBytes = kBoxSide * kBoxSide * 2;
+constexpr int kLineBytes = 128;
+constexpr int kBoxBytes = kBoxSide * kLineBytes;
+constexpr int kStepsABox = 4;  // wgmma takes 32 bytes of k
 
 // A slab is the 64 rows of the result that one wgmma computes. Each of its warps holds 16.
 constexpr int kSlabRows = 64;
 constexpr int kWarpRows = 16;
+
+// A result, for the epilogues that address it themselves.
+struct StridedResult {
+  i64 rows, columns;
+  i64 row_stride;
+  i64 batch_strides[kMaxBatchAxes];
+
+  template <int kBatchAxes>
+  i64 offset(const BatchIndex& batch, int row, int column) const {
+    i64 elements = row * row_stride + column;
+#pragma unroll
+    for (int axis = 0; axis < kBatchAxes; ++axis) elements += batch.at[axis] * batch_strides[axis];
+    return elements;
+  }
+};
 
 // One block's piece of work: where its tile of the result starts, and how long its sum is.
 struct Tile {
@@ -26,6 +44,8 @@ struct Tile {
 
 template <class Config>
 struct Geometry {
+  using Sum = typename Config::Wgmma::Sum;
+  static constexpr int kBlockDepth = kLineBytes / sizeof(typename Config::In);
   static constexpr int kABoxes = Config::kTileM / kBoxSide;
   static constexpr int kBBoxes = ceil_div(Config::kTileN, kBoxSide);
   static constexpr int kStageBytes = (kABoxes + kBBoxes) * kBoxBytes;
@@ -36,15 +56,17 @@ struct Geometry {
   static_assert(Config::kClusterM == 1 || Config::kClusterN == 1,
                 "a multicast goes to the whole cluster, so it can share only one operand");
 
+  static_assert(kBlockDepth == kBoxSide || (Config::kAKMajor && Config::kBKMajor));
+
   // In a grid of one dimension, consecutive blocks form a cluster.
   static u32 cluster_rank() { return blockIdx.x % kClusterSize; }
 
   // A thread's part of a slab: for each 8 columns, two neighbours in row lane / 4 of its warp's
   // rows, then the same two 8 rows further down.
-  using SlabSums = float[Config::kTileN / 2];
+  using SlabSums = Sum[Config::kTileN / 2];
 };
 
-// wgmma's view of 16 steps of k in the boxes that start at `address`.
+// wgmma's view of one step of k in the boxes that start at `address`.
 template <bool kKMajor>
 u64 describe_operand(u32 address, int step) {
   constexpr u64 kSwizzle128 = u64{1} << 62;

@@ -10,10 +10,11 @@ namespace jax_gemm {
 template <class Config>
 class TmaEpilogue {
   using Out = typename Config::Out;
+  using Sum = typename Geometry<Config>::Sum;
   static constexpr int kBuffers = 2;  // more would cost the pipeline a stage
-  static constexpr int kLineBytes = 128;
   static constexpr int kColumns = kLineBytes / sizeof(Out);
   static constexpr int kBufferBytes = kWarpRows * kLineBytes;
+  static_assert(kColumns <= Config::kTileN);
 
  public:
   static constexpr int kWarpBytes = kBuffers * kBufferBytes;
@@ -44,7 +45,7 @@ class TmaEpilogue {
  private:
   static int swizzled(int row, int byte) { return row * kLineBytes + (byte ^ row % 8 * 16); }
 
-  static void stage(u8* buffer, const float* sums) {
+  static void stage(u8* buffer, const Sum* sums) {
     const int lane = lane_index();
     if constexpr (sizeof(Out) == 2) {
 #pragma unroll

@@ -21,9 +21,9 @@ struct TmaLoader {
   void load(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full) const {
     using Shape = Geometry<Config>;
     load_operand<Shape::kABoxes, Config::kAKMajor, Config::kClusterN, Config::kABatchMask>(
-        a, a_boxes, full, tile.row, k_block * kBoxSide, tile.batch);
+        a, a_boxes, full, tile.row, k_block * Shape::kBlockDepth, tile.batch);
     load_operand<Shape::kBBoxes, Config::kBKMajor, Config::kClusterM, Config::kBBatchMask>(
-        b, b_boxes, full, tile.column, k_block * kBoxSide, tile.batch);
+        b, b_boxes, full, tile.column, k_block * Shape::kBlockDepth, tile.batch);
   }
 
  private:

@@ -7,20 +7,14 @@
 
 namespace jax_gemm {
 
-struct StridedResult {
-  i64 rows, columns;
-  i64 row_stride;
-  i64 batch_strides[kMaxBatchAxes];
-};
-
 // Config also has Out.
 template <class Config>
 class UnalignedEpilogue {
   using Out = typename Config::Out;
   static constexpr int kPerChunk = kChunkBytes / sizeof(Out);
   static constexpr int kColumns = 32 * kPerChunk;  // a chunk for each lane
-  // Eight more elements put the eight rows in different banks, and cover the shift's overrun.
-  static constexpr int kPitch = kColumns + 8;
+  // A little more puts the eight rows in different banks, and covers the shift's overrun.
+  static constexpr int kPitch = kColumns + (kPerChunk > 8 ? kPerChunk : 8);
 
  public:
   static constexpr int kWarpBytes = 8 * kPitch * sizeof(Out);
@@ -30,11 +24,7 @@ class UnalignedEpilogue {
   void store(const Tile& tile, int row, const typename Geometry<Config>::SlabSums& sums,
              u8* scratch) {
     Out* staged = reinterpret_cast<Out*>(scratch);
-    Out* corner = data_ + row * layout_.row_stride + tile.column;
-#pragma unroll
-    for (int axis = 0; axis < Config::kBatchAxes; ++axis) {
-      corner += tile.batch.at[axis] * layout_.batch_strides[axis];
-    }
+    Out* corner = data_ + layout_.offset<Config::kBatchAxes>(tile.batch, row, tile.column);
     const int rows_left = static_cast<int>(layout_.rows) - row;
     const int columns_left = min(static_cast<int>(layout_.columns) - tile.column, Config::kTileN);
     const int lane = lane_index();
@@ -45,7 +35,7 @@ class UnalignedEpilogue {
         __syncwarp();
 #pragma unroll
         for (int column = 0; column < kColumns && first + column < Config::kTileN; column += 8) {
-          const float* from = sums + (first + column) / 2 + 2 * half;
+          const auto* from = sums + (first + column) / 2 + 2 * half;
           store_pair(staged + lane / 4 * kPitch + column + lane % 4 * 2, from[0], from[1]);
         }
         __syncwarp();

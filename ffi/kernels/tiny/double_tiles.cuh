@@ -27,8 +27,8 @@ struct RealForm {
   static constexpr int kRowSlots = 2, kColumnLanes = 8, kDepthLanes = 4;
   using Value = double;
 
-  static Value left(const T* element) { return *element; }
-  static Value right(const T* element) { return *element; }
+  static Value left(const T* element, bool) { return *element; }
+  static Value right(const T* element, bool) { return *element; }
   static void multiply(double (&sums)[4], const Value* a, Value b) { mma(sums, a[0], a[1], b); }
   static T result(const double (&sums)[4], int row, int column) { return sums[2 * row + column]; }
 };
@@ -40,11 +40,11 @@ struct StackedComplexForm {
   using Value = Complex<double>;
   using Part = decltype(T::re);
 
-  static Value left(const T* element) {
+  static Value left(const T* element, bool conjugate) {
     const T value = *element;
-    return {value.re, value.im};
+    return {value.re, negated_if(conjugate, value.im)};
   }
-  static Value right(const T* element) { return left(element); }
+  static Value right(const T* element, bool conjugate) { return left(element, conjugate); }
   static void multiply(double (&sums)[4], const Value* a, Value b) {
     mma(sums, a->re, a->im, b.re);
     mma(sums, negated_if(true, a->im), a->re, b.im);
@@ -64,10 +64,12 @@ struct InterleavedComplexForm {
   static bool odd_k() { return threadIdx.x % 2; }
   static bool odd_column() { return threadIdx.x / 4 % 2; }
 
-  static Value left(const T* element) { return reinterpret_cast<const Part*>(element)[odd_k()]; }
-  static Value right(const T* element) {
+  static Value left(const T* element, bool conjugate) {
+    return negated_if(conjugate && odd_k(), reinterpret_cast<const Part*>(element)[odd_k()]);
+  }
+  static Value right(const T* element, bool conjugate) {
     const Part part = reinterpret_cast<const Part*>(element)[odd_k() != odd_column()];
-    return negated_if(odd_k() && !odd_column(), part);
+    return negated_if(conjugate ? !odd_k() && odd_column() : odd_k() && !odd_column(), part);
   }
   static void multiply(double (&sums)[4], const Value* a, Value b) { mma(sums, a[0], a[1], b); }
   static T result(const double (&sums)[4], int row, int) {
@@ -105,12 +107,14 @@ class DoubleTiles {
 #pragma unroll
         for (int i = 0; i < kRowSlots; ++i) {
           if (inside)
-            left[i] = Form::left(a.element(matrix, Rows::clamped(group, row_slot + i), k));
+            left[i] = Form::left(a.element(matrix, Rows::clamped(group, row_slot + i), k),
+                                 A::kConjugated);
         }
 #pragma unroll
         for (int j = 0; j < kColumnSlots; ++j) {
           const int column = Columns::clamped(column_lane, column_slot + j);
-          const Value right = inside ? Form::right(b.element(matrix, column, k)) : Value{};
+          const Value right =
+              inside ? Form::right(b.element(matrix, column, k), B::kConjugated) : Value{};
 #pragma unroll
           for (int i = 0; i < kRowSlots; i += Form::kRowSlots) {
             Form::multiply(sums[i / Form::kRowSlots][j], left + i, right);
@@ -125,9 +129,11 @@ class DoubleTiles {
           const int j = held / kResultsARow;
           const int lane = kResultsARow * member + held % kResultsARow;
           if (Rows::exists(group, row_slot + i) && Columns::exists(lane, column_slot + j)) {
-            *c.at(matrix, Rows::index(group, row_slot + i), Columns::index(lane, column_slot + j)) =
-                Form::result(sums[i / Form::kRowSlots][j], i % Form::kRowSlots,
-                             held % kResultsARow);
+            T* slot = c.at(matrix, Rows::index(group, row_slot + i),
+                           Columns::index(lane, column_slot + j));
+            *slot = c.scaled(Form::result(sums[i / Form::kRowSlots][j], i % Form::kRowSlots,
+                                          held % kResultsARow),
+                             slot);
           }
         }
       }

@@ -45,7 +45,7 @@ class HalfTiles {
           Out* row = c.at(matrix, Rows::index(group, i + half), 0);
 #pragma unroll
           for (int j = 0; j < Columns::kSlots; ++j) {
-            store(row, 2 * member, j, sums[j][2 * half], sums[j][2 * half + 1]);
+            store(c, row, 2 * member, j, sums[j][2 * half], sums[j][2 * half + 1]);
           }
         }
       }
@@ -80,13 +80,17 @@ class HalfTiles {
   }
 
   // The sums of two neighbouring mma columns.
-  static void store(Out* row, int lane, int slot, float first, float second) {
+  template <class C>
+  static void store(const C& c, Out* row, int lane, int slot, float first, float second) {
+    Out* left = row + Columns::index(lane, slot);
     if constexpr (!Tiles::kBlockedColumns && Config::kN % 2 == 0) {
-      if (Columns::exists(lane, slot)) store_pair(row + Columns::index(lane, slot), first, second);
+      if (Columns::exists(lane, slot)) {
+        store_pair(left, c.scaled(first, left), c.scaled(second, left + 1));
+      }
     } else {
-      if (Columns::exists(lane, slot)) row[Columns::index(lane, slot)] = narrow<Out>(first);
-      if (Columns::exists(lane + 1, slot))
-        row[Columns::index(lane + 1, slot)] = narrow<Out>(second);
+      Out* right = row + Columns::index(lane + 1, slot);
+      if (Columns::exists(lane, slot)) *left = narrow<Out>(c.scaled(first, left));
+      if (Columns::exists(lane + 1, slot)) *right = narrow<Out>(c.scaled(second, right));
     }
   }
 

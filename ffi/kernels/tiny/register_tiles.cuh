@@ -85,7 +85,7 @@ class RegisterTiles {
 #pragma unroll
         for (int lane = 0; lane < kWidth; ++lane) {
           (Operand::kKMajor ? values[slot + line][lane] : values[slot + lane][line]) =
-              widen(vector.at[lane]);
+              conjugate_if<Operand::kConjugated>(widen(vector.at[lane]));
         }
       }
     }
@@ -100,15 +100,15 @@ class RegisterTiles {
       const int row = Rows::index(row_thread, row_slot) + i % Rows::kVector;
 #pragma unroll
       for (int j = 0; j < Columns::kPerThread; j += Columns::kVector) {
-        Vector<Out, Columns::kVector> vector;
+        if (!Rows::exists(row_thread, row_slot) || !Columns::exists(column_thread, j)) continue;
+        auto* slot = reinterpret_cast<Vector<Out, Columns::kVector>*>(
+            c.at(matrix, row, Columns::index(column_thread, j)));
+        auto vector = *slot;
 #pragma unroll
         for (int lane = 0; lane < Columns::kVector; ++lane) {
-          vector.at[lane] = narrow<Out>(sums[i][j + lane]);
+          vector.at[lane] = narrow<Out>(c.scaled(sums[i][j + lane], &vector.at[lane]));
         }
-        if (Rows::exists(row_thread, row_slot) && Columns::exists(column_thread, j)) {
-          *reinterpret_cast<decltype(vector)*>(
-              c.at(matrix, row, Columns::index(column_thread, j))) = vector;
-        }
+        *slot = vector;
       }
     }
   }

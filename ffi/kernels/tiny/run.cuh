@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/axes.cuh"
+#include "common/scaling.cuh"
 #include "common/shared_memory.cuh"
 
 namespace jax_gemm {
@@ -17,8 +18,11 @@ namespace jax_gemm {
 template <class T, class Layout, int kMatrices, int kThreads>
 class Run {
  public:
-  Run(u64 first, int count)
-      : first_(Layout::kShared ? 0 : first), count_(Layout::kShared ? 1 : count) {}
+  // `left` counts the matrices from `first` to the end of the batch.
+  Run(u64 first, i64 left)
+      : first_(Layout::kShared ? 0 : first),
+        count_(Layout::kShared ? 1 : min(left, i64{kMatrices})),
+        readable_(Layout::kShared ? 1 : min(left, i64{kMatrices + kChunkBytes})) {}
 
   T* at(int matrix, int line, int position) const {
     if constexpr (Layout::kShared) matrix = 0;
@@ -30,10 +34,16 @@ class Run {
   void start_load(const T* global) const {
     if constexpr (Layout::kDense) {
       const u8* source = reinterpret_cast<const u8*>(global + first_ * kElements) - lead_bytes();
-      // The lead belongs to the run before, so it is safe to read.
-      for_each_chunk([&](u8* shared, int byte, int bytes_left) {
-        copy_chunk_async(shared, source + byte, min(bytes_left, kChunkBytes));
+      // The chunks at either end reach into the neighbouring runs, but must not leave the buffer.
+      const int whole_chunks_end = (lead_bytes() + readable_ * kMatrixBytes) & -kChunkBytes;
+      for_each_chunk([&](u8* shared, int byte, int) {
+        if (kWholeChunks || byte < whole_chunks_end) copy_chunk_async(shared, source + byte);
       });
+      const int tail = whole_chunks_end + threadIdx.x * sizeof(T);
+      if (!kWholeChunks && tail < lead_bytes() + count_ * kMatrixBytes) {
+        copy_async(reinterpret_cast<T*>(shared_memory + Layout::kOffset + tail),
+                   reinterpret_cast<const T*>(source + tail));
+      }
     } else {
       for_each_vector([&](Moved* shared, i64 offset) {
         copy_async(shared, reinterpret_cast<const Moved*>(global + offset));
@@ -133,6 +143,7 @@ class Run {
 
   u64 first_;
   int count_;
+  int readable_;  // the matrices from first_ on that exist, as far as a chunk can reach
 };
 
 // An operand's run, indexed by (row of a or column of b, k) whichever way it is stored.
@@ -141,10 +152,22 @@ struct OperandRun : Run<T, Layout, kMatrices, kThreads> {
   using Base = Run<T, Layout, kMatrices, kThreads>;
   using Base::Base;
   static constexpr bool kKMajor = Layout::kKMajor;
+  static constexpr bool kConjugated = Layout::kConjugated;
 
   const T* element(int matrix, int outer, int k) const {
     return kKMajor ? Base::at(matrix, outer, k) : Base::at(matrix, k, outer);
   }
+};
+
+// The result's run. It starts out holding the addend, if that is read.
+template <class Config>
+struct ResultRun
+    : Run<typename Config::Out, typename Config::C, Config::kMatrices, Config::kThreads> {
+  using Out = typename Config::Out;
+  Scaling<Config> scaling;
+
+  // What to round and write to `slot`.
+  SumOf<Out> scaled(SumOf<Out> sum, const Out* slot) const { return scaling(sum, *slot); }
 };
 
 }  // namespace jax_gemm

@@ -13,10 +13,12 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad
 
 from jax_gemm import _compat
-from jax_gemm.lowering import describe, lower_product
+from jax_gemm.lowering.product import lower_product
+from jax_gemm.lowering.route import describe
+from jax_gemm.ops.rules import define_rules
 from jax_gemm.planner import Request, refuse
 
 product_p = core.Primitive("jax_gemm_dot_general")
@@ -75,17 +77,12 @@ def _abstract_eval(
     return _compat.abstract_eval(lax.transpose_p, aval, permutation=result_axes)
 
 
-@functools.lru_cache(maxsize=1024)
-def _jitted(**params: Any) -> Callable[..., jax.Array]:
-    def product(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return product_p.bind(lhs, rhs, **params)
-
-    return jax.jit(product)
+def _meaning(lhs: Any, rhs: Any, *, result_axes: tuple[int, ...], **dot: Any) -> jax.Array:
+    return lax.transpose(lax.dot_general_p.bind(lhs, rhs, **dot), result_axes)
 
 
-def _run_eagerly(lhs: Any, rhs: Any, **params: Any) -> jax.Array:
-    with _compat.really_jitted():
-        return _jitted(**params)(lhs, rhs)
+def _lower(ctx: Any, *operands: Any, request: Request, **params: Any) -> Any:
+    return lower_product(ctx, operands, request, functools.partial(_meaning, **params), params)
 
 
 def _batch(
@@ -143,14 +140,11 @@ def _transpose(
     return [result, None] if linear_in_lhs else [None, result]
 
 
-product_p.def_abstract_eval(_abstract_eval)
-product_p.def_impl(_run_eagerly)
-_compat.register_batching_rule(product_p, _batch)
+define_rules(
+    product_p, abstract_eval=_abstract_eval, batch=_batch, transpose=_transpose, lower=_lower
+)
 ad.defjvp(
     product_p,
     lambda tangent, _, rhs, **params: _derivative(tangent, rhs, **params),
     lambda tangent, lhs, _, **params: _derivative(lhs, tangent, **params),
 )
-ad.primitive_transposes[product_p] = _transpose
-# A cached rule would not see the operations that made its operands.
-mlir.register_lowering(product_p, lower_product, cacheable=False)

@@ -1,21 +1,23 @@
 """Reduces any types and precision of a `dot_general` to a pair that the native code computes in.
 
-Operands of one type give that type, except that 16-bit floats may give float32. XLA converts to
-and from that pair. Every kernel multiplies at full precision, which satisfies any `lax.Precision`.
+Operands of one type give that type, except that 16-bit floats may give float32, and 8-bit integers
+int32. XLA converts to and from that pair.
 """
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_gemm.elements import ELEMENTS, HALF_FLOATS
+from jax_gemm.elements import BYTE_TYPES, ELEMENTS, HALF_FLOATS
 
-# The presets that say just what our kernels do, and the operand type of each.
+# The presets that our kernels satisfy, and the operand type of each.
 _PRESET_OPERANDS = {
     lax.DotAlgorithmPreset.F16_F16_F32: "float16",
     lax.DotAlgorithmPreset.BF16_BF16_F32: "bfloat16",
+    lax.DotAlgorithmPreset.TF32_TF32_F32: "float32",
     lax.DotAlgorithmPreset.F32_F32_F32: "float32",
     lax.DotAlgorithmPreset.F64_F64_F64: "float64",
 }
@@ -26,8 +28,28 @@ class Arithmetic(NamedTuple):
     operands: str
     result: str
 
+    def to_operand(self, array: jax.Array) -> jax.Array:
+        if self.rounded_to is not None:
+            array = convert(array, self.rounded_to)
+        return convert(array, self.operands)
 
-def _kind(dtype: Any) -> int:
+
+def convert(array: jax.Array, dtype: Any) -> jax.Array:
+    if jnp.iscomplexobj(array) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        array = array.real
+    return lax.convert_element_type(array, dtype)
+
+
+def sum_type(result: Any) -> np.dtype:
+    """What a result is summed and scaled in, and so the type of gemm's alpha and beta."""
+    result = jnp.dtype(result)
+    if result.itemsize >= 4:
+        return result
+    return np.dtype("float32" if jnp.issubdtype(result, jnp.floating) else "int32")
+
+
+def kind_rank(dtype: Any) -> int:
+    """Each kind of number holds those of a lower rank."""
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
 
@@ -69,7 +91,12 @@ def choose_arithmetic(
     mixed = lhs != rhs and not (_is_small_float(lhs) and _is_small_float(rhs))
     operands = _holder(out if mixed else lhs)
     wanted = _holder(out)
-    is_wider = (_kind(wanted), ELEMENTS[wanted].bytes) > (_kind(operands), ELEMENTS[operands].bytes)
+    if operands in BYTE_TYPES and wanted in ("int16", "uint16", "int32", "uint32"):
+        return Arithmetic(None, "int8" if operands == "bool" else operands, "int32")
+    is_wider = (kind_rank(wanted), ELEMENTS[wanted].bytes) > (
+        kind_rank(operands),
+        ELEMENTS[operands].bytes,
+    )
     if is_wider and not (operands in HALF_FLOATS and wanted == "float32"):
         operands = wanted
     return Arithmetic(out if mixed else None, operands, _result_for(operands, out))

@@ -1,4 +1,4 @@
-"""Sees through the transpositions and broadcasts that made an operand, to read it in place."""
+"""Sees through the transpositions, broadcasts and conjugations that made an operand."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -11,6 +11,7 @@ class View(NamedTuple):
     source: Any  # an MLIR value, stored row-major
     source_shape: tuple[int, ...]
     strides: tuple[int, ...]  # into the source, for each axis of the operand
+    conjugated: bool = False
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -22,7 +23,13 @@ def view_of(value: Any, shape: Sequence[int], batch_axes: Collection[int]) -> Vi
     source_shape = tuple(shape)
     # Where each axis of the operand is in `value`, if it has more than one element there.
     places = {axis: axis for axis, size in enumerate(shape) if size > 1}
-    while step := _step_back(value, source_shape):
+    conjugated = False
+    while True:
+        if (plain := _before_conjugation(value)) is not None:
+            value, conjugated = plain, not conjugated
+            continue
+        if (step := _step_back(value, source_shape)) is None:
+            break
         earlier, earlier_shape, moves = step
         if any(place not in moves and axis not in batch_axes for axis, place in places.items()):
             break
@@ -30,7 +37,21 @@ def view_of(value: Any, shape: Sequence[int], batch_axes: Collection[int]) -> Vi
         value, source_shape = earlier, earlier_shape
     strides = row_major_strides(source_shape)
     operand_strides = (strides[places[axis]] if axis in places else 0 for axis in range(len(shape)))
-    return View(value, source_shape, tuple(operand_strides))
+    return View(value, source_shape, tuple(operand_strides), conjugated)
+
+
+def _inputs(value: Any, name: str) -> Sequence[Any]:
+    """The operands of the operation that made `value`, or none unless it has this name."""
+    operation = _compat.producer(value)
+    return list(operation.operands) if operation is not None and operation.name == name else []
+
+
+def _before_conjugation(value: Any) -> Any:
+    """x, if `value` is complex(real(x), -imag(x)), which is how JAX lowers a conjugate."""
+    parts = _inputs(value, "stablehlo.complex")
+    negated = parts and _inputs(parts[1], "stablehlo.negate")
+    whole = negated and _inputs(negated[0], "stablehlo.imag")
+    return whole[0] if whole and _inputs(parts[0], "stablehlo.real") == whole else None
 
 
 def _step_back(

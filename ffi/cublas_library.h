@@ -1,0 +1,67 @@
+// cuBLAS, opened on first use, and its handles. Its few declarations are repeated here because its
+// headers come only in a wheel of 400 MB. Its enumerations are all `int`.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+
+#include "driver.h"
+
+namespace jax_gemm {
+
+using CublasHandle = struct cublasContext*;
+
+enum CublasOperation : int { kPlain = 0, kTranspose = 1, kConjugateTranspose = 2 };
+enum CublasPointerMode : int { kScalarsOnHost = 0, kScalarsOnDevice = 1 };
+enum CublasCompute : int {
+  kCompute32F = 68,
+  kCompute64F = 70,
+  kCompute32I = 72,
+  kComputeTf32 = 77
+};
+constexpr int kDefaultAlgorithm = -1;
+
+struct Cublas {
+  int (*cublasCreate_v2)(CublasHandle*);
+  int (*cublasSetMathMode)(CublasHandle, int);
+  int (*cublasSetStream_v2)(CublasHandle, CUstream);
+  int (*cublasSetWorkspace_v2)(CublasHandle, void*, size_t);
+  int (*cublasSetPointerMode_v2)(CublasHandle, int);
+  const char* (*cublasGetStatusName)(int);
+  const char* (*cublasGetStatusString)(int);
+  int (*cublasGemmEx_64)(CublasHandle, int a_operation, int b_operation, int64_t m, int64_t n,
+                         int64_t k, const void* alpha, const void* a, int a_type, int64_t a_leading,
+                         const void* b, int b_type, int64_t b_leading, const void* beta, void* c,
+                         int c_type, int64_t c_leading, int compute, int algorithm);
+  int (*cublasGemmStridedBatchedEx_64)(CublasHandle, int a_operation, int b_operation, int64_t m,
+                                       int64_t n, int64_t k, const void* alpha, const void* a,
+                                       int a_type, int64_t a_leading, long long a_stride,
+                                       const void* b, int b_type, int64_t b_leading,
+                                       long long b_stride, const void* beta, void* c, int c_type,
+                                       int64_t c_leading, long long c_stride, int64_t batch,
+                                       int compute, int algorithm);
+  int (*cublasGemmBatchedEx_64)(CublasHandle, int a_operation, int b_operation, int64_t m,
+                                int64_t n, int64_t k, const void* alpha, const void* const* a,
+                                int a_type, int64_t a_leading, const void* const* b, int b_type,
+                                int64_t b_leading, const void* beta, void* const* c, int c_type,
+                                int64_t c_leading, int64_t batch, int compute, int algorithm);
+};
+
+// Throws if there is no cuBLAS.
+const Cublas& Blas();
+
+// Throws unless `status` is success. `action` completes "cuBLAS could not ...".
+void CheckCublas(int status, const char* action);
+
+// A handle holds its stream and workspace, so only one thread may use it at a time.
+struct LockedHandle {
+  std::unique_lock<std::mutex> lock;
+  CublasHandle handle;
+};
+
+// The context's one handle. Making it allocates, so the first call must come before any capture.
+LockedHandle LockHandle(const ScopedContext& context);
+
+size_t CublasHandleCount();
+
+}  // namespace jax_gemm

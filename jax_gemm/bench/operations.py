@@ -1,0 +1,146 @@
+"""Each operation that the benchmark times: ours, the same in plain JAX, and how to check it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_gemm.bench.checks import is_correct
+from jax_gemm.bench.workloads import Workload
+from jax_gemm.ops.gather_matmul import gather_matmul
+from jax_gemm.ops.gemm import gemm
+from jax_gemm.ops.matmul import matmul
+from jax_gemm.ops.to_complex import to_complex
+
+_SAMPLES = 48  # along each axis of the result
+
+
+class Matmul:
+    updated: tuple[int, ...] = ()  # the operand that is donated, and replaced by each result
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.batch, self.rows, self.columns = (
+            np.linspace(0, size - 1, min(size, _SAMPLES)).astype(int)
+            for size in (workload.batch, workload.m, workload.n)
+        )
+
+    def operands(self, random: Any) -> tuple[jax.Array, ...]:
+        """`random(shape, stream)` gives values, or with `below=` indices."""
+        return tuple(map(random, self.workload.operand_shapes, (0, 1)))
+
+    def ours(self, implementation: str | None, *operands: jax.Array) -> jax.Array:
+        options: Any = {"precision": self.workload.precision, "implementation": implementation}
+        return matmul(*self.upright(*operands), **options)
+
+    def plain(self, *operands: jax.Array) -> jax.Array:
+        return jnp.matmul(*self.upright(*operands), precision=self.workload.precision)
+
+    def upright(self, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+        workload = self.workload
+        return a.conj().mT if workload.a_transposed else a, b.mT if workload.b_transposed else b
+
+    def sample(self, result: jax.Array, *operands: jax.Array) -> Any:
+        """Some matrices, rows and columns of the product, the first and last among them."""
+        a, b = map(self.some_matrices, self.upright(*operands))
+        return a[:, self.rows], b[:, :, self.columns], self.some_elements(result)
+
+    def some_matrices(self, array: jax.Array) -> jax.Array:
+        return array.reshape(-1, *array.shape[-2:])[self.batch]
+
+    def some_elements(self, array: jax.Array) -> jax.Array:
+        return self.some_matrices(array)[:, self.rows][:, :, self.columns]
+
+    def check(self, ran: str, *sample: np.ndarray) -> bool:
+        workload = self.workload
+        may_round = workload.dtype in ("float32", "complex64") and workload.precision is None
+        tf32 = may_round and ran in ("cublas", "cutlass", "xla")
+        return is_correct(*sample, tf32=tf32, half_sums=ran == "half")
+
+
+class Gemm(Matmul):
+    """c is donated. With these factors it stays of the same size, however often it is updated."""
+
+    updated = (2,)
+    alpha, beta = 2.0**-5, 0.5
+
+    def operands(self, random: Any) -> tuple[jax.Array, ...]:
+        a, b = super().operands(random)
+        return a, b, random((*a.shape[:-2], self.workload.m, self.workload.n), 2)
+
+    def ours(self, implementation: str | None, *operands: jax.Array) -> jax.Array:
+        workload = self.workload
+        return gemm(
+            *operands,
+            alpha=self.alpha,
+            beta=self.beta,
+            trans_a="NC"[workload.a_transposed],
+            trans_b="NT"[workload.b_transposed],
+            precision=workload.precision,
+            implementation=implementation,
+        )
+
+    def plain(self, *operands: jax.Array) -> jax.Array:
+        return self.alpha * super().plain(*operands[:2]) + self.beta * operands[2]
+
+    def sample(self, result: jax.Array, *operands: jax.Array) -> Any:
+        return *super().sample(result, *operands[:2]), self.some_elements(operands[2])
+
+    def check(self, ran: str, *sample: np.ndarray) -> bool:
+        """As the one product [alpha * a, beta * I] @ [b; c]."""
+        a, b, result, c = sample
+        identity = np.broadcast_to(np.eye(a.shape[1]), (*a.shape[:2], a.shape[1]))
+        left = np.concatenate(
+            [self.alpha * a.astype(np.result_type(a.dtype, float)), self.beta * identity], -1
+        )
+        return super().check(ran, left, np.concatenate([b, c], -2), result)
+
+
+class GatherMatmul(Matmul):
+    """Random pairs. A batch of single rows is taken as it is, with indices for b alone."""
+
+    def operands(self, random: Any) -> tuple[Any, ...]:
+        workload = self.workload
+        lhs, rhs = (random((workload.batch,), stream, below=workload.stack) for stream in (2, 3))
+        return *super().operands(random), lhs if workload.m > 1 else None, rhs
+
+    def ours(self, implementation: str | None, *operands: jax.Array) -> jax.Array:
+        options: Any = {"precision": self.workload.precision, "implementation": implementation}
+        return gather_matmul(*operands, **options)
+
+    def plain(self, *operands: jax.Array) -> jax.Array:
+        a, b, lhs, rhs = operands
+        return super().plain(a if lhs is None else a[lhs], b[rhs])
+
+    def sample(self, result: jax.Array, *operands: jax.Array) -> Any:
+        a, b, lhs, rhs = operands
+        a, b = a[self.batch if lhs is None else lhs[self.batch]], b[rhs[self.batch]]
+        return a[:, self.rows], b[:, :, self.columns], self.some_elements(result)
+
+
+class ToComplex(Matmul):
+    def operands(self, random: Any) -> tuple[jax.Array, ...]:
+        return tuple(random((self.workload.m, self.workload.n), stream) for stream in (0, 1))
+
+    def ours(self, implementation: str | None, *operands: jax.Array) -> jax.Array:
+        return to_complex(*operands)
+
+    def plain(self, *operands: jax.Array) -> jax.Array:
+        return lax.complex(*operands)
+
+    def sample(self, result: jax.Array, *operands: jax.Array) -> Any:
+        return tuple(map(self.some_elements, (result, *operands)))
+
+    def check(self, ran: str, *sample: np.ndarray) -> bool:
+        result, real, imag = sample
+        return bool((result == real + 1j * imag).all())
+
+
+OPERATIONS = {
+    "matmul": Matmul,
+    "gemm": Gemm,
+    "gather_matmul": GatherMatmul,
+    "to_complex": ToComplex,
+}

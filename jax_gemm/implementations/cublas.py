@@ -1,0 +1,89 @@
+"""cuBLAS: plain, strided-batched and pointer-array."""
+
+import math
+
+from jax_gemm.device import Device, gpu_refusal
+from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS, is_exact
+from jax_gemm.implementations import xla_speed
+from jax_gemm.implementations.cublas_layout import needs_tables, stage
+from jax_gemm.implementations.cublas_steps import Steps
+from jax_gemm.plan import BlasSteps, Plan
+from jax_gemm.problem import BUFFERS, Problem
+
+# int8 sums are not promised to wrap around, and none this short can overflow.
+_MAX_INTEGER_K = 2**17 - 1
+# Before CUDA 13.2, NVIDIA lists wrong results for lines that lie further apart.
+_MAX_LEADING_BYTES = 2**31
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    if cause := gpu_refusal(device):
+        return cause
+    if is_exact(problem.dtype):
+        widens_unsigned = problem.dtype == "uint8" and problem.out_dtype == "int32"
+        if problem.dtype not in BYTE_TYPES or widens_unsigned:
+            return f"it has no product of {problem.dtype} into {problem.out_dtype}"
+        if problem.k_size > _MAX_INTEGER_K:
+            return f"its integer sums would not wrap around, with K over {_MAX_INTEGER_K}"
+    if problem.indexing and problem.indexing.sums_pairs:
+        return "it cannot add up the products of repeated indices"
+    staged, _ = stage(problem)
+    strides = (
+        axis.stride(x) * staged.element_bytes(x)
+        for axis in (staged.m, staged.n, *staged.k)
+        for x in BUFFERS
+    )
+    if max(strides) > _MAX_LEADING_BYTES:
+        return f"the lines of a matrix must be at most {_MAX_LEADING_BYTES} bytes apart"
+    return None
+
+
+def advantage(problem: Problem, device: Device) -> str | None:
+    staged, repacks = stage(problem)
+    if is_exact(problem.dtype):
+        return _integer_advantage(staged, device)
+    if repacks:
+        return None
+    return _indexing_advantage(staged) if problem.indexing else _scaling_advantage(staged)
+
+
+def _integer_advantage(problem: Problem, device: Device) -> str | None:
+    # Slow enough to hold on any GPU: the tensor cores' time is small beside the passes around them.
+    seconds = 8 * xla_speed.LAUNCH_SECONDS + problem.bytes / 0.2e12
+    fills_tiles = min(problem.m.size, problem.n.size) >= 128
+    if fills_tiles and xla_speed.is_slower_than(seconds, problem, device):
+        return "XLA does not use the tensor cores for these integer types"
+    return None
+
+
+def _indexing_advantage(problem: Problem) -> str | None:
+    m, n, k = problem.m.size, problem.n.size, problem.k_size
+    a_bytes, b_bytes, c_bytes = xla_speed.matrix_bytes(problem)
+    copies_matter = problem.pairs > 1 and a_bytes + b_bytes >= max(8192, c_bytes / 2)
+    # XLA can pad unaligned rows as it gathers them.
+    aligned = max(m, n) < 64 or math.gcd(n, k) * problem.element_bytes("a") % 16 == 0
+    if copies_matter and aligned and not xla_speed.joins_pairs(problem):
+        return "XLA would first copy the chosen matrices"
+    return None
+
+
+def _scaling_advantage(problem: Problem) -> str | None:
+    scaling = problem.scaling
+    if not scaling or min(problem.m.size, problem.n.size) < 64:
+        return None
+    if problem.dtype.startswith("complex") and problem.k_size > 256:
+        return None  # one more pass is lost beside so long a sum
+    # XLA's pass costs no more than copying a kept addend.
+    saves_a_pass = not scaling.xla_can_fold and (scaling.in_place or not scaling.has_addend)
+    if problem.out_dtype in HALF_FLOATS or (saves_a_pass and problem.buffer_bytes("c") >= 4 << 20):
+        return "XLA would scale and add in another pass over the result"
+    return None
+
+
+def plan(problem: Problem, device: Device) -> Plan:
+    problem, repacks = stage(problem)
+    steps = Steps(problem, device)
+    kind = "strided-batched" if problem.batch else "plain"
+    if needs_tables(problem):
+        kind = "pointer-array"
+    return Plan(BlasSteps(tuple(steps), steps.workspace_bytes, steps.scratch_bytes), kind, repacks)

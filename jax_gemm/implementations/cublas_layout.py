@@ -1,0 +1,65 @@
+"""The layouts that cuBLAS can take."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from jax_gemm.elements import is_exact
+from jax_gemm.implementations import staging
+from jax_gemm.plan import Repack
+from jax_gemm.problem import Buffer, Problem, round_up
+
+_ALIGNMENT_BYTES = 16
+
+
+def _must_be_k_major(problem: Problem, buffer: Buffer) -> bool | None:
+    if is_exact(problem.dtype):  # for the tensor cores
+        return True
+    # cuBLAS conjugates only what it also transposes.
+    return buffer == "b" if problem.is_conjugated(buffer) else None
+
+
+def _ways(problem: Problem, buffer: Buffer) -> Iterator[tuple[bool, int]]:
+    """Each way that cuBLAS can take a matrix: whether K-major, and the leading dimension."""
+    required = _must_be_k_major(problem, buffer)
+    for k_major in (True, False) if required is None else (required,):
+        if leading := staging.leading_dimension(problem, buffer, k_major):
+            yield k_major, leading
+
+
+def lines_of(problem: Problem, buffer: Buffer) -> tuple[bool, int]:
+    k_major, leading = min(_ways(problem, buffer), key=lambda way: way[1])
+    if buffer != "c" and is_exact(problem.dtype):  # even a matrix of one line
+        leading = max(leading, padded_k(problem))
+    return k_major, leading
+
+
+def padded_k(problem: Problem) -> int:
+    """cuBLAS refuses most other lengths in int8. Both operands are then padded with zeros."""
+    return round_up(problem.k_size, _ALIGNMENT_BYTES if is_exact(problem.dtype) else 1)
+
+
+def needs_tables(problem: Problem) -> bool:
+    return bool(problem.indexing) or len(problem.batch) > 1
+
+
+def _is_usable(problem: Problem, buffer: Buffer) -> bool:
+    exact = is_exact(problem.dtype)
+    if buffer == "c" and exact:
+        return True  # the narrowing pass takes any strides
+    if not any(_ways(problem, buffer)):
+        return False
+    size = problem.element_bytes(buffer)
+    if exact:
+        others = (axis for axis in problem.axes if axis not in problem.k and axis.size > 1)
+        aligned = all(axis.stride(buffer) % _ALIGNMENT_BYTES == 0 for axis in others)
+        return aligned and padded_k(problem) == problem.k_size
+    # cuBLAS cannot see the pointers in a table, and takes them to be as aligned as the lines.
+    alignment = math.gcd(lines_of(problem, buffer)[1] * size, _ALIGNMENT_BYTES)
+    strides = (axis.stride(buffer) * size for axis in problem.batch if axis.size > 1)
+    return not needs_tables(problem) or all(stride % alignment == 0 for stride in strides)
+
+
+@functools.lru_cache(maxsize=16)
+def stage(problem: Problem) -> tuple[Problem, dict[int, Repack]]:
+    return staging.stage(problem, _is_usable, _must_be_k_major)

@@ -1,0 +1,177 @@
+"""The cuBLAS calls for a problem, and the passes around them.
+
+cuBLAS is column-major, so it is given the transposed product, c.T = b.T @ a.T.
+"""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterator
+
+from jax_gemm.device import Device
+from jax_gemm.elements import is_exact
+from jax_gemm.implementations import arguments
+from jax_gemm.implementations.cublas_layout import lines_of, needs_tables, padded_k
+from jax_gemm.implementations.source import kernel_source
+from jax_gemm.plan import (
+    BlasCall,
+    BlasMatrices,
+    Kernel,
+    Launch,
+    Pointers,
+    Words,
+)
+from jax_gemm.problem import BUFFERS, Buffer, Problem, ceil_div, round_up
+
+_THREADS = 256
+_SCRATCH_ALIGNMENT_BYTES = 256
+_POINTER_BYTES = 8
+_LEAST_CHUNK_BYTES = 16 << 20
+
+
+class _Pass(enum.IntEnum):
+    """As in ffi/kernels/cublas.cuh."""
+
+    FILL_TABLES = 0
+    SAVE_SCALED_ADDEND = 1
+    RESTORE_SCALED_ADDEND = 2
+    NARROW = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """Scratch holds cuBLAS's workspace, any pointer tables, and then one spare region.
+
+    That is for the int32 sums of some rows, or for what an alpha of zero must leave.
+    """
+
+    problem: Problem
+    device: Device
+
+    @property
+    def wide(self) -> bool:
+        """cuBLAS gives integers only as plain, aligned int32."""
+        problem = self.problem
+        if not is_exact(problem.dtype):
+            return False
+        strides = (axis.c for axis in (problem.m, *problem.batch))
+        aligned = problem.n.c == 1 and math.gcd(problem.n.size, *strides) % 4 == 0
+        return problem.out_dtype != "int32" or bool(problem.scaling) or not aligned
+
+    @property
+    def guarded(self) -> bool:
+        scaling = self.problem.scaling
+        return bool(scaling and scaling.alpha_may_be_zero) and not self.wide
+
+    @property
+    def wide_pitch(self) -> int:
+        return round_up(self.problem.n.size, 4)
+
+    @property
+    def chunk_rows(self) -> int:
+        """The rows of each matrix in one cuBLAS call: wide sums take about the result's room."""
+        rows = self.problem.m.size
+        if not self.wide:
+            return rows
+        room = max(_LEAST_CHUNK_BYTES, self.problem.bytes)
+        return ceil_div(rows, ceil_div(self._wide_bytes(rows), room))
+
+    def _wide_bytes(self, rows: int) -> int:
+        return 4 * self.problem.batch_size * rows * self.wide_pitch
+
+    @property
+    def workspace_bytes(self) -> int:
+        """What NVIDIA recommends."""
+        return 32 << 20 if self.device.capability in (90, 100) else 4 << 20
+
+    @property
+    def spare_at(self) -> int:
+        tables = 3 * _POINTER_BYTES * self.problem.batch_size if needs_tables(self.problem) else 0
+        return self.workspace_bytes + round_up(tables, _SCRATCH_ALIGNMENT_BYTES)
+
+    @property
+    def saves_addend(self) -> bool:
+        return self.guarded and bool(self.problem.scaling and self.problem.scaling.has_addend)
+
+    @property
+    def scratch_bytes(self) -> int:
+        if self.wide:
+            return self.spare_at + self._wide_bytes(self.chunk_rows)
+        return self.spare_at + (self.problem.buffer_bytes("c") if self.saves_addend else 0)
+
+    def __iter__(self) -> Iterator[Launch | BlasCall]:
+        problem = self.problem
+        elements = problem.buffer_bytes("c") // problem.element_bytes("c")
+        if self.saves_addend:
+            yield self._launch(_Pass.SAVE_SCALED_ADDEND, elements)
+        for first in range(0, problem.m.size, self.chunk_rows):
+            rows = range(first, min(first + self.chunk_rows, problem.m.size))
+            if needs_tables(problem):
+                yield self._launch(_Pass.FILL_TABLES, problem.batch_size, rows)
+            yield self._call(rows)
+            if self.wide:
+                yield self._launch(_Pass.NARROW, self._wide_bytes(len(rows)) // 16, rows)
+        if self.guarded:
+            yield self._launch(_Pass.RESTORE_SCALED_ADDEND, elements)
+
+    def _call(self, rows: range) -> BlasCall:
+        problem = self.problem
+        scaled = problem.scaling and not self.wide
+        alpha, beta, *_ = problem.extra_positions if scaled else (0, 0)
+        exact = is_exact(problem.dtype)
+        return BlasCall(
+            (problem.n.size, len(rows), padded_k(problem), problem.batch_size),
+            "int8" if exact else problem.dtype,
+            "int32" if exact else problem.out_dtype,
+            tf32=problem.dtype in ("float32", "complex64") and not problem.highest,
+            tables=needs_tables(problem),
+            scalars=(alpha, beta) if scaled else None,
+            matrices=tuple(self._matrices(buffer, rows) for buffer in ("b", "a", "c")),
+        )
+
+    def _matrices(self, buffer: Buffer, rows: range) -> BlasMatrices:
+        problem = self.problem
+        scratch = problem.position("c") + 1
+        if buffer == "c" and self.wide:
+            matrices = BlasMatrices(
+                scratch, self.spare_at, "N", self.wide_pitch, len(rows) * self.wide_pitch
+            )
+        else:
+            k_major, leading = lines_of(problem, buffer)
+            transposed = buffer != "c" and k_major == (buffer == "b")
+            matrices = BlasMatrices(
+                problem.position(buffer),
+                rows.start * problem.m.stride(buffer) * problem.element_bytes(buffer),
+                "C" if problem.is_conjugated(buffer) else "NT"[transposed],
+                leading,
+                problem.batch_loops[0].stride(buffer),
+            )
+        if not needs_tables(problem):
+            return matrices
+        table = self.workspace_bytes + BUFFERS.index(buffer) * problem.batch_size * _POINTER_BYTES
+        return matrices._replace(buffer=scratch, byte_offset=table, stride=0)
+
+    def _launch(self, which: _Pass, items: int, rows: range = range(0)) -> Launch:
+        problem = self.problem
+        config = {"kThreads": _THREADS, "kWide": self.wide, "kBatchAxes": len(problem.batch_loops)}
+        positions = [*map(problem.position, BUFFERS), problem.position("c") + 1]
+        layout = (
+            *(which, items, self.workspace_bytes, self.spare_at),
+            *(problem.batch_size, len(rows), self.wide_pitch),
+            *(rows.start * problem.m.stride(buffer) for buffer in BUFFERS),
+            *arguments.axis_words([problem.m, problem.n, *problem.batch_loops]),
+        )
+        # A guard nearly always returns at once, and a small grid does that soonest.
+        resident = 1 if which in (_Pass.SAVE_SCALED_ADDEND, _Pass.RESTORE_SCALED_ADDEND) else 32
+        return Launch(
+            Kernel(kernel_source("cublas.cuh", problem, config), f"sm_{self.device.capability}"),
+            self.device.capability,
+            (
+                Pointers(tuple(positions)),
+                arguments.scaling_operands(problem),
+                arguments.indices(problem),
+                Words(layout),
+            ),
+            blocks=min(ceil_div(items, _THREADS), resident * self.device.multiprocessors),
+            threads=_THREADS,
+        )

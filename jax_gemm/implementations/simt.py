@@ -1,0 +1,168 @@
+"""Register tiles with plain IEEE or wrap-around arithmetic, for any type, size and strides."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_gemm.device import Device, gpu_refusal
+from jax_gemm.elements import is_exact
+from jax_gemm.implementations import arguments, xla_speed
+from jax_gemm.implementations.source import Fields, kernel_source
+from jax_gemm.plan import Kernel, Launch, Plan, Words
+from jax_gemm.problem import UNIT_AXIS, Axis, Buffer, Problem, ceil_div, round_up, total_size
+
+_CHUNK_BYTES = 16
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    thread_rows: int
+    thread_columns: int
+    resident_blocks: int  # on one multiprocessor, which caps the registers
+    efficiency: float  # its measured rate, as a share of the best tile's
+
+    @property
+    def threads(self) -> int:
+        return self.m * self.n // (self.thread_rows * self.thread_columns)
+
+
+# By the bytes of one sum.
+TILES = {
+    4: (
+        Tile(128, 128, 8, 16, 8, 2, 1.0),
+        Tile(64, 64, 16, 8, 4, 3, 0.82),
+        Tile(32, 32, 16, 4, 4, 8, 0.56),
+    ),
+    8: (Tile(64, 64, 8, 8, 4, 2, 1.0), Tile(32, 32, 16, 4, 2, 4, 0.75)),
+    16: (Tile(64, 64, 8, 4, 4, 1, 1.0), Tile(32, 32, 8, 2, 2, 2, 0.77)),
+}
+
+# On Hopper: the multiplications each second of a multiprocessor on the best tile, the wait for
+# a tile from memory, and the time to sort the indices of a sum over pairs.
+_RATES = {"float64": 83e9, "complex64": 48e9, "complex128": 22e9, "int64": 26e9, "uint64": 26e9}
+_FLOAT_RATE, _INTEGER_RATE = 190e9, 118e9
+_FETCH_SECONDS = 0.5e-6
+_SORT_SECONDS = 80e-6
+
+
+def _word_bytes(problem: Problem) -> int:
+    return max(4, problem.element_bytes("a"))
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    return gpu_refusal(device) or arguments.extent_refusal(problem, 32)
+
+
+def advantage(problem: Problem, device: Device) -> str | None:
+    one_full_tile = all(
+        24 <= side <= 32 for side in (problem.m.size, problem.n.size, problem.k_size)
+    )
+    gathers = (
+        problem.indexing and not problem.indexing.sums_pairs and not xla_speed.joins_pairs(problem)
+    )
+    if gathers and one_full_tile and problem.pairs >= 4096 and device.is_measured:
+        return "XLA would first copy the chosen matrices"
+    if not xla_speed.is_slower_than(_seconds(problem, device), problem, device):
+        return None
+    if is_exact(problem.dtype):
+        return "XLA is far below the hardware limit on integers"
+    return "XLA would hold and then scatter the product of every pair"
+
+
+def _seconds(problem: Problem, device: Device) -> float:
+    problem = problem.with_row_major_result()
+    tile = best_tile(problem, device, TILES[_word_bytes(problem)])
+    rate = _RATES.get(problem.dtype, _INTEGER_RATE if is_exact(problem.dtype) else _FLOAT_RATE)
+    at_once = tile.resident_blocks * device.multiprocessors
+    waves = ceil_div(arguments.tile_count(problem, tile.m, tile.n), at_once)
+    run, longer_run, sorting = problem.pairs / problem.batch_size, 0.0, 0.0
+    if problem.indexing and problem.indexing.sums_pairs:
+        longer_run, sorting = 3 * math.sqrt(run), _SORT_SECONDS  # for random indices
+    fetches = (waves * run + longer_run) * (ceil_div(problem.k_size, tile.k) + 1)
+    working = max(_padded_products(problem, device, tile) / rate, fetches * _FETCH_SECONDS)
+    return xla_speed.LAUNCH_SECONDS + sorting + working
+
+
+def plan(problem: Problem, device: Device) -> Plan:
+    problem = problem.with_row_major_result()
+    tile = best_tile(problem, device, TILES[_word_bytes(problem)])
+    return plan_tile(problem, device, tile, "simt", "PlainArithmetic<In>")
+
+
+def _padded_products(problem: Problem, device: Device, tile: Tile) -> float:
+    """The multiplications of the busiest multiprocessor, over the tile's efficiency."""
+    tiles = arguments.tile_count(problem, tile.m, tile.n)
+    depth = round_up(problem.k_size, tile.k) * problem.pairs / problem.batch_size
+    # It takes a warp for each of its four schedulers to keep a multiprocessor busy.
+    rounds = max(ceil_div(tiles, device.multiprocessors), 128 / tile.threads)
+    return rounds * tile.m * tile.n * depth / tile.efficiency
+
+
+def best_tile(problem: Problem, device: Device, tiles: Sequence[Tile]) -> Tile:
+    return min(tiles, key=lambda tile: _padded_products(problem, device, tile))
+
+
+def _vector(problem: Problem, buffer: Buffer, along: Axis, widest: int) -> int:
+    """The most neighbours that are always aligned, and wholly inside or outside the matrix."""
+    if along.stride(buffer) != 1:
+        return 1
+    others = (axis.stride(buffer) for axis in problem.axes if axis != along and axis.size > 1)
+    return math.gcd(widest, along.size, *others)
+
+
+def _layout(problem: Problem, buffer: Buffer, k: Axis, tile: Tile, widest: int) -> Fields:
+    outer, side = (problem.m, tile.m) if buffer == "a" else (problem.n, tile.n)
+    k_major = outer.size == 1 or 0 < k.stride(buffer) < outer.stride(buffer)
+    widest = min(widest, side * tile.k // tile.threads)
+    return {
+        "kKMajor": k_major,
+        "kVector": _vector(problem, buffer, k if k_major else outer, widest),
+        "kConjugated": problem.is_conjugated(buffer),
+    }
+
+
+def plan_tile(
+    problem: Problem, device: Device, tile: Tile, name: str, arithmetic: str, word_columns: int = 1
+) -> Plan:
+    """`word_columns` is the columns of b that one register holds."""
+    *outer_summed, k = sorted(problem.k, key=lambda axis: axis.size)
+    words = _CHUNK_BYTES // _word_bytes(problem)
+    stored = min(words * word_columns, _CHUNK_BYTES // problem.element_bytes("c"))
+    config: Fields = {
+        "kTileM": tile.m,
+        "kTileN": tile.n,
+        "kTileK": tile.k,
+        "kThreadRows": tile.thread_rows,
+        "kThreadColumns": tile.thread_columns,
+        "kThreads": tile.threads,
+        "kResidentBlocks": tile.resident_blocks,
+        "kBatchAxes": len(problem.batch_loops),
+        "kOuterSummedAxes": len(outer_summed),
+        "kResultVector": _vector(problem, "c", problem.n, stored),
+        "A": _layout(problem, "a", k, tile, words),
+        "B": _layout(problem, "b", k, tile, words * word_columns),
+    }
+    preamble = f"#define KERNEL_NAME jax_gemm_{name}\n#define ARITHMETIC {arithmetic}"
+    loops = (
+        *arguments.tile_grid(problem, tile.m, tile.n),
+        *arguments.axis_words([problem.m, problem.n, k]),
+        total_size(outer_summed),
+        *arguments.axis_words([*problem.batch_loops, *(outer_summed or [UNIT_AXIS])]),
+    )
+    launch = Launch(
+        Kernel(kernel_source("simt.cuh", problem, config, preamble), f"sm_{device.capability}"),
+        device.capability,
+        (
+            *arguments.matrix_pointers(problem),
+            arguments.scaling_operands(problem),
+            arguments.indices(problem),
+            Words(loops),
+        ),
+        blocks=arguments.tile_count(problem, tile.m, tile.n),
+        threads=tile.threads,
+    )
+    return Plan(
+        launch, f"{tile.m}x{tile.n} tiles, {tile.thread_rows}x{tile.thread_columns} a thread"
+    )

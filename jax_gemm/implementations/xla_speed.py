@@ -1,0 +1,51 @@
+"""The least time that XLA takes on the products that it is slow at, from Hopper timings.
+
+An implementation whose own estimate is clearly below this has an advantage.
+"""
+
+from jax_gemm.device import Device
+from jax_gemm.elements import is_exact
+from jax_gemm.problem import BUFFERS, Problem, total_size
+
+LAUNCH_SECONDS = 2.5e-6
+_HOPPER_MULTIPROCESSORS = 132
+_COPIED_BYTES_A_SECOND = 4e12
+
+
+def matrix_bytes(problem: Problem) -> tuple[int, int, int]:
+    """Of one matrix of a, of b and of the result."""
+    m, n, k, size = problem.m.size, problem.n.size, problem.k_size, problem.element_bytes("a")
+    return m * k * size, k * n * size, m * n * problem.element_bytes("c")
+
+
+def joins_pairs(problem: Problem) -> bool:
+    """Whether a stack is a single matrix, against which XLA joins the other's into one product."""
+    a, b = (total_size(x for x in problem.batch if x.stride(buffer)) for buffer in BUFFERS[:2])
+    return (b == 1 and problem.m.size < 128) or (a == 1 and problem.n.size < 128)
+
+
+def _integer_seconds(problem: Problem, device: Device) -> float:
+    if not is_exact(problem.dtype) or min(problem.m.size, problem.n.size) == 1:
+        return 0  # a product with a vector is a fused reduction, at the speed of memory
+    if (problem.dtype, problem.out_dtype) == ("int8", "int32") and not problem.converted:
+        return 0  # the one integer product that it gives to the tensor cores
+    operations = 2 * problem.pairs * problem.m.size * problem.n.size * problem.k_size
+    share = device.multiprocessors / _HOPPER_MULTIPROCESSORS
+    if problem.element_bytes("a") <= 2:
+        return operations / (9e12 * share)
+    is_one_long_sum = problem.element_bytes("a") == 4 and problem.k_size >= 256  # never split
+    return max(operations / (4.4e12 * share), problem.k_size * 55e-9 if is_one_long_sum else 0)
+
+
+def _gathering_seconds(problem: Problem) -> float:
+    """For a gradient: to write and read a gathered operand, and each pair's product."""
+    if not (problem.indexing and problem.indexing.sums_pairs) or problem.batch_size == 1:
+        return 0
+    a, b, _ = matrix_bytes(problem)
+    scattered = 14 * problem.m.size * problem.n.size  # atomics cost as much in any type
+    return problem.pairs * (a + b + 2 * min(a, b) + scattered) / _COPIED_BYTES_A_SECOND
+
+
+def is_slower_than(seconds: float, problem: Problem, device: Device) -> bool:
+    margin = 1.15 if device.is_measured else 2
+    return max(_integer_seconds(problem, device), _gathering_seconds(problem)) > margin * seconds

@@ -1,0 +1,119 @@
+"""Lowers a dense product, with or without gemm's scaling."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_gemm import _compat
+from jax_gemm.lowering import route
+from jax_gemm.lowering.arithmetic import (
+    Arithmetic,
+    choose_arithmetic,
+    convert,
+    is_highest,
+    sum_type,
+)
+from jax_gemm.lowering.views import View, row_major_strides, view_of
+from jax_gemm.planner import Choice, Request
+from jax_gemm.problem import Axis, Problem, Scaling
+from jax_gemm.runtime.custom_call import run_plan
+
+
+def lower_product(
+    ctx: Any,
+    operands: Sequence[Any],
+    request: Request,
+    meaning: Callable[..., jax.Array],
+    params: Any,
+    scaling: Scaling | None = None,
+) -> Any:
+    """`params` has dimension_numbers, result_axes and precision.
+
+    With `scaling` the operands go on with alpha, and with beta and the addend if there is one.
+    """
+    lhs, rhs = ctx.avals_in[:2]
+    (out,) = ctx.avals_out
+    # XLA would copy an argument that is not ours to overwrite, and a kernel can just read it.
+    if scaling and scaling.has_addend and not _compat.is_kept_argument(operands[-1]):
+        scaling = scaling._replace(in_place=True)
+
+    def as_native() -> route.Native | str:
+        arithmetic = choose_arithmetic(lhs.dtype, rhs.dtype, out.dtype, params["precision"])
+        if isinstance(arithmetic, str):
+            return arithmetic
+        _, (lhs_batch, rhs_batch) = params["dimension_numbers"]
+        views = (
+            view_of(operands[0], lhs.shape, lhs_batch),
+            view_of(operands[1], rhs.shape, rhs_batch),
+        )
+        axes = _axes(lhs.shape, rhs.shape, out.shape, views, params)
+        problem = Problem.from_axes(axes, arithmetic.operands, arithmetic.result)
+        problem = with_arithmetic(problem, ctx, views, params["precision"], scaling=scaling)
+
+        def run(choice: Choice, a: jax.Array, b: jax.Array, *extras: jax.Array) -> jax.Array:
+            assert choice.plan is not None
+            inputs = [*map(arithmetic.to_operand, (a, b)), *_scaling_operands(arithmetic, extras)]
+            result = jax.ShapeDtypeStruct(out.shape, jnp.dtype(arithmetic.result))
+            return convert(run_plan(choice.name, choice.plan, inputs, result, scaling), out.dtype)
+
+        return route.Native(problem, views, run)
+
+    return route.lower(ctx, operands, request, meaning, as_native)
+
+
+def with_arithmetic(
+    problem: Problem, ctx: Any, views: Sequence[View], precision: Any, **more: Any
+) -> Problem:
+    first, second = (view.conjugated and problem.dtype.startswith("complex") for view in views)
+    types = [aval.dtype.name for aval in (*ctx.avals_in[:2], *ctx.avals_out)]
+    return dataclasses.replace(
+        problem,
+        highest=is_highest(precision),
+        converted=types != [problem.dtype, problem.dtype, problem.out_dtype],
+        conjugated=(first, second),
+        **more,
+    )
+
+
+def _scaling_operands(arithmetic: Arithmetic, extras: Sequence[jax.Array]) -> list[jax.Array]:
+    """alpha, beta (which cuBLAS wants even with nothing to add) and any addend."""
+    if not extras:
+        return []
+    scalars = extras[:2] if len(extras) > 1 else (extras[0], jnp.zeros_like(extras[0]))
+    return [
+        *(convert(scalar, sum_type(arithmetic.result)) for scalar in scalars),
+        *(convert(addend, arithmetic.result) for addend in extras[2:]),
+    ]
+
+
+def _axes(
+    lhs_shape: Sequence[int],
+    rhs_shape: Sequence[int],
+    out_shape: Sequence[int],
+    views: tuple[View, View],
+    params: Any,
+) -> list[Axis]:
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = params["dimension_numbers"]
+    a, b = (view.strides for view in views)
+    # dot_general's own order of result axes: batch, then those of lhs, then those of rhs.
+    kept = [
+        *((lhs_shape[i], a[i], b[j]) for i, j in zip(lhs_batch, rhs_batch, strict=True)),
+        *(
+            (size, a[i], 0)
+            for i, size in enumerate(lhs_shape)
+            if i not in (*lhs_batch, *lhs_summed)
+        ),
+        *(
+            (size, 0, b[j])
+            for j, size in enumerate(rhs_shape)
+            if j not in (*rhs_batch, *rhs_summed)
+        ),
+    ]
+    c = row_major_strides(out_shape)
+    return [
+        *(Axis._make((*kept[i], step)) for i, step in zip(params["result_axes"], c, strict=True)),
+        *(Axis(lhs_shape[i], a[i], b[j], 0) for i, j in zip(lhs_summed, rhs_summed, strict=True)),
+    ]

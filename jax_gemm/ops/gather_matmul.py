@@ -1,0 +1,150 @@
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gemm import _compat, planner
+from jax_gemm.ops import operands
+from jax_gemm.ops.eager import jit_when_eager
+from jax_gemm.ops.indexed_primitive import Product, indexed_product, shifted
+from jax_gemm.ops.matmul import matmul
+from jax_gemm.ops.twin import frozen
+
+_NAME = "gather_matmul"
+_INDEX_NAMES = {"a": "lhs_indices", "b": "rhs_indices"}
+
+
+def gather_matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    lhs_indices: ArrayLike | None = None,
+    rhs_indices: ArrayLike | None = None,
+    *,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`a[lhs_indices] @ b[rhs_indices]`, with no gathered copy: BLAS's pointer-array batch.
+
+    Args:
+        a, b: Matrices in the last two axes. One that is indexed needs at least a third.
+        lhs_indices, rhs_indices: Integers into the first axis, or None to take the operand as it
+            is. They may be traced, may repeat, and broadcast against each other. As in JAX, a
+            negative one counts from the end, and one out of range is clamped, but gets no gradient.
+        precision, preferred_element_type, implementation: As for `matmul`.
+
+    Examples:
+        >>> table = jnp.arange(3.0).reshape(3, 1, 1)
+        >>> pairs = jnp.array([2, 1, -1]), jnp.array([2, 2, 0])
+        >>> gather_matmul(table, table, *pairs, implementation="native").ravel().tolist()
+        [4.0, 2.0, 0.0]
+    """
+    planner.check_name(_NAME, implementation)
+    stacks = {"a": operands.as_array(_NAME, "a", a), "b": operands.as_array(_NAME, "b", b)}
+    indices = {
+        name: _checked_index(name, stacks[name], index)
+        for name, index in zip("ab", (lhs_indices, rhs_indices), strict=True)
+        if index is not None
+    }
+    static = (frozen(precision), preferred_element_type, implementation)
+    return _run(static, *stacks.values(), indices.get("a"), indices.get("b"))
+
+
+def _checked_index(name: str, stack: Any, index: Any) -> Any:
+    label = _INDEX_NAMES[name]
+    if isinstance(index, list | int):
+        leaves = jax.tree.leaves(index)
+        module = jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) else np
+        index = module.asarray(index, None if leaves else np.int32)
+    index = operands.as_array(_NAME, label, index)
+    if not jnp.issubdtype(jnp.result_type(index), jnp.integer):
+        raise TypeError(
+            f"{_NAME}: {label} has the type {jnp.result_type(index)}, but must be integers."
+        )
+    if np.ndim(stack) < 3:
+        raise ValueError(
+            f"{_NAME}: {name} has the shape {np.shape(stack)}, but {label} needs a stack of "
+            "matrices."
+        )
+    if stack.shape[0] == 0 and index.size != 0:
+        raise IndexError(f"{_NAME}: {name} has no matrices for {label} to choose from.")
+    if isinstance(index, np.ndarray | np.generic) and index.dtype.itemsize == 8:
+        return _as_int32(np, index)  # without x64, JAX would drop the upper half
+    return index
+
+
+def _as_int32(module: Any, index: Any) -> Any:
+    """Saturates, so that what was out of range stays so."""
+    own, wanted = jnp.iinfo(index.dtype), jnp.iinfo(np.int32)
+    return module.clip(index, max(own.min, wanted.min), min(own.max, wanted.max)).astype(np.int32)
+
+
+def _normalised(index: jax.Array, length: int) -> jax.Array:
+    index = _as_int32(jnp, jnp.asarray(index))
+    index = jnp.where(index < 0, index + length, index)
+    clamped = jnp.clip(index, 0, length - 1)
+    return jnp.where(index == clamped, index, ~clamped)
+
+
+def _numbered(shape: tuple[int, ...]) -> jax.Array:
+    return lax.iota("int32", math.prod(shape)).reshape(shape)
+
+
+def _matrix_numbers(stack: jax.Array, index: jax.Array | None) -> jax.Array:
+    """For each matrix of `stack[index]`, its place among all those of `stack`."""
+    if index is None:
+        return _numbered(stack.shape[:-2])
+    length, *inner = stack.shape[:-2]
+    index = _normalised(index, length).reshape((*np.shape(index), *[1] * len(inner)))
+    return shifted(index, _numbered(tuple(inner)), scale=math.prod(inner))
+
+
+def _gathered(stack: Any, index: Any) -> jax.Array:
+    if index is None:
+        return stack
+    index = jnp.asarray(index)[None]  # JAX gives a scalar index a different gradient
+    spec = (*jax.typeof(index).sharding.spec, *jax.typeof(stack).sharding.spec[1:])
+    return jnp.asarray(stack).at[index].get(out_sharding=jax.P(*spec))[0]
+
+
+def _traced(static: Any, a: Any, b: Any, *given: Any) -> jax.Array:
+    precision, preferred, implementation = static
+    arrays = [x for x in (a, b, *given) if x is not None]
+    if len(arrays) == 2 or _compat.any_split(arrays):
+        a, b = map(_gathered, (a, b), given)
+        return matmul(
+            a,
+            b,
+            precision=precision,
+            preferred_element_type=preferred,
+            implementation=implementation,
+        )
+
+    operands.check_matrices(_NAME, a=a, b=b)
+    operands.check_contraction(_NAME, ("a", "b"), a, b)
+    dtype = operands.result_type(_NAME, jnp.result_type(a, b), preferred)
+    a, b = operands.promoted(a, b, dtype)
+    numbers = [_matrix_numbers(stack, index) for stack, index in zip((a, b), given, strict=True)]
+    labels = [
+        name if index is None else f"{name}[{_INDEX_NAMES[name]}]"
+        for name, index in zip("ab", given, strict=True)
+    ]
+    batch = operands.broadcast_batches(
+        _NAME, {label: x.shape for label, x in zip(labels, numbers, strict=True)}
+    )
+    count = math.prod(batch)
+    indices = {
+        name: jnp.broadcast_to(x, batch).ravel()
+        for name, x, index in zip("ab", numbers, given, strict=True)
+        if index is not None or x.size != count
+    }
+    a, b = (x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]) for x in (a, b))
+    product = Product(dtype, operands.settled_precision(precision), planner.Request(implementation))
+    return indexed_product(product, a, b, indices, count).reshape(*batch, a.shape[1], b.shape[2])
+
+
+_run = jit_when_eager(_NAME, _traced)

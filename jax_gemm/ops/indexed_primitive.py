@@ -1,0 +1,167 @@
+"""gather_matmul's primitive: `c[k[i]] += a[i_a[i]] @ b[i_b[i]]` for each pair i, from c = 0.
+
+The three arrays are stacks of matrices, and any of them may go without indices, which then count
+up. Exchanging c with a or b gives the transposes. An index out of range is held as the complement
+of the nearest one in range: as in JAX, reading clamps it and writing drops it.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad
+
+from jax_gemm import _compat
+from jax_gemm.lowering.arithmetic import convert, sum_type
+from jax_gemm.lowering.indexed import lower_indexed, position_read
+from jax_gemm.ops.rules import define_rules
+from jax_gemm.planner import Request
+
+indexed_p = core.Primitive("jax_gemm_gather_matmul")
+
+_MAX_MATRICES = 2**31 - 2  # indices are int32
+
+
+class Product(NamedTuple):
+    dtype: np.dtype
+    precision: Any
+    request: Request
+
+    def derived(self) -> "Product":
+        return self._replace(request=self.request._replace(derived=True))
+
+
+def indexed_product(
+    product: Product, a: Any, b: Any, indices: Mapping[str, jax.Array], count: int
+) -> jax.Array:
+    """`indices` has int32 vectors for some of "a", "b" and "c". The result has `count` matrices."""
+    indexed = "".join(sorted(indices))
+    sizes = (a.shape[0], b.shape[0], count, indices[indexed[0]].shape[0])
+    if any(isinstance(size, int) and size > _MAX_MATRICES for size in sizes):
+        raise ValueError(f"gather_matmul: a batch has more than {_MAX_MATRICES} matrices.")
+    operands = _compat.vary_together(a, b, *(indices[name] for name in indexed))
+    return indexed_p.bind(*operands, product=product, indexed=indexed, count=count)
+
+
+def shifted(index: jax.Array, offset: Any, scale: int = 1) -> jax.Array:
+    """`index * scale + offset`, still marked if it was out of range."""
+    index, offset = jnp.broadcast_arrays(index, offset)
+    moved = position_read(index) * scale + offset
+    return jnp.where(index < 0, ~moved, moved)
+
+
+def _meaning(
+    a: Any, b: Any, *indices: Any, product: Product, indexed: str, count: int
+) -> jax.Array:
+    given = dict(zip(indexed, indices, strict=True))
+    options = {"precision": product.precision, "preferred_element_type": product.dtype}
+    pairs, rows, columns = indices[0].shape[0], a.shape[1], b.shape[2]
+    if pairs == 0:
+        return jnp.zeros((count, rows, columns), product.dtype)
+
+    def gathered(name: str, stack: jax.Array) -> jax.Array:
+        if name not in given or stack.shape[0] == 1:
+            return stack
+        return stack.at[position_read(given[name])].get(mode="promise_in_bounds")
+
+    a, b = gathered("a", a), gathered("b", b)
+    if "c" in given and count == 1:  # one long sum, which needs no product for each pair
+        a, b = (jnp.where(given["c"][:, None, None] < 0, jnp.zeros((), x.dtype), x) for x in (a, b))
+        return lax.dot_general(a, b, (((0, 2), (0, 1)), ((), ())), **options)[None]
+    products = jnp.broadcast_to(jnp.matmul(a, b, **options), (pairs, rows, columns))
+    if "c" not in given:
+        return products
+    targets = jnp.where(given["c"] < 0, count, given["c"])
+    wide = sum_type(product.dtype)  # in bfloat16, a thousand ones would add up to 256
+    sums = (
+        jnp.zeros((count, rows, columns), wide)
+        .at[targets]
+        .add(convert(products, wide), mode="drop")
+    )
+    return convert(sums, product.dtype)
+
+
+def _abstract_eval(a: Any, b: Any, *_: Any, product: Product, indexed: str, count: int) -> Any:
+    return _compat.unsplit_like(a, (count, a.shape[1], b.shape[2]), product.dtype)
+
+
+def _lower(ctx: Any, *operands: Any, product: Product, indexed: str, count: int) -> Any:
+    meaning = functools.partial(_meaning, product=product, indexed=indexed, count=count)
+    return lower_indexed(ctx, operands, product.request, meaning, indexed, product.precision)
+
+
+def _batch(
+    axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], **params: Any
+) -> tuple[jax.Array, int | None]:
+    """Lays the mapped stacks end to end, and moves each one's indices to where it now starts."""
+    product, indexed, count = params["product"], params["indexed"], params["count"]
+    if all(axis is None for axis in axes):
+        return indexed_p.bind(*operands, **params), None
+    if _compat.any_split(operands):
+        require_xla(product.request)
+        return jax.vmap(functools.partial(_meaning, **params), tuple(axes))(*operands), 0
+
+    size = axis_data.size
+    a, b, *indices = (
+        x if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    )
+    given = dict(zip(indexed, indices, strict=True))
+    pairs = indices[0].shape[-1]
+    lengths = {"a": a.shape[-3], "b": b.shape[-3], "c": count}
+    joined = {}
+    for name, mapped in zip("abc", (a.ndim == 4, b.ndim == 4, True), strict=True):
+        if name in given or not mapped:
+            index = given[name] if name in given else lax.iota("int32", pairs)
+            if mapped:
+                index = shifted(index, lax.broadcasted_iota("int32", (size, 1), 0) * lengths[name])
+            joined[name] = jnp.broadcast_to(index, (size, pairs)).ravel()
+    a, b = (lax.collapse(x, 0, x.ndim - 2) for x in (a, b))
+    result = indexed_product(product, a, b, joined, size * count)
+    return result.reshape(size, count, *result.shape[1:]), 0
+
+
+def require_xla(request: Request) -> None:
+    if request.name not in (None, "xla"):
+        raise ValueError(
+            f"gather_matmul: implementation {request.name!r} cannot run on sharded operands, which "
+            "a custom call would gather; use jax.shard_map. These can: 'xla'."
+        )
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    a, b, *indices = primals
+    derived = {**params, "product": params["product"].derived()}
+    parts = [
+        indexed_p.bind(*factors, *indices, **derived)
+        for tangent, factors in ((tangents[0], (tangents[0], b)), (tangents[1], (a, tangents[1])))
+        if not isinstance(tangent, ad.Zero)
+    ]
+    return indexed_p.bind(*primals, **params), functools.reduce(lax.add, parts)
+
+
+def _transpose(
+    cotangent: Any, a: Any, b: Any, *indices: Any, product: Product, indexed: str, count: int
+) -> list[Any]:
+    results: list[Any] = [None] * (2 + len(indices))
+    if isinstance(cotangent, ad.Zero):
+        return results
+    position = 0 if ad.is_undefined_primal(a) else 1
+    aval = (a, b)[position].aval
+    exchange = str.maketrans(("ac", "bc")[position], ("ca", "cb")[position])
+    given = dict(zip(indexed.translate(exchange), indices, strict=True))
+    factors = (a.mT, cotangent) if position else (cotangent, b.mT)
+    pulled_back = indexed_product(product.derived(), *factors, given, aval.shape[0])
+    results[position] = convert(pulled_back, aval.dtype)
+    return results
+
+
+define_rules(
+    indexed_p, abstract_eval=_abstract_eval, batch=_batch, transpose=_transpose, lower=_lower
+)
+ad.primitive_jvps[indexed_p] = _jvp

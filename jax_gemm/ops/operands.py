@@ -1,0 +1,76 @@
+"""Checks and promotions for the operations that have no twin in JAX to take them from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_gemm.lowering.arithmetic import kind_rank
+
+
+def as_array(operation: str, name: str, value: Any) -> Any:
+    """`value` as something that `jit` takes. NumPy arrays and numbers stay on the host."""
+    if isinstance(value, np.ndarray | np.generic):
+        if jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool:
+            return value
+        raise TypeError(f"{operation}: {name} has the type {value.dtype}, which is not a number.")
+    if isinstance(value, jax.Array | jax.core.Tracer | int | float | complex):
+        return value
+    if getattr(value, "__jax_array__", None):
+        return value.__jax_array__()
+    raise TypeError(f"{operation}: {name} is a {type(value).__name__}, not an array.")
+
+
+def check_matrices(operation: str, **operands: Any) -> None:
+    for name, operand in operands.items():
+        if np.ndim(operand) < 2:
+            raise ValueError(
+                f"{operation}: {name} has the shape {np.shape(operand)}, but must be a matrix or a "
+                "batch of them."
+            )
+
+
+def check_contraction(operation: str, names: tuple[str, str], a: Any, b: Any) -> None:
+    if a.shape[-1] != b.shape[-2]:
+        raise TypeError(
+            f"{operation}: {names[0]} has {a.shape[-1]} columns, but {names[1]} has "
+            f"{b.shape[-2]} rows."
+        )
+
+
+def broadcast_batches(operation: str, shapes: dict[str, Sequence[int]]) -> tuple[int, ...]:
+    try:
+        return tuple(jnp.broadcast_shapes(*shapes.values()))
+    except (ValueError, TypeError):
+        listed = " and ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+        raise ValueError(f"{operation}: the batch shapes of {listed} do not broadcast.") from None
+
+
+def result_type(operation: str, natural: Any, preferred: Any) -> np.dtype:
+    if preferred is None:
+        return jnp.dtype(natural)
+    preferred = jax.dtypes.canonicalize_dtype(preferred)
+    if kind_rank(preferred) < kind_rank(natural):
+        raise TypeError(
+            f"{operation}: preferred_element_type {preferred} cannot hold a result of "
+            f"type {natural}."
+        )
+    return preferred
+
+
+def promoted(a: Any, b: Any, result: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """In one type, of the result's kind if that is inexact, so that gradients have it too."""
+    dtype = jnp.result_type(a, b)
+    if jnp.issubdtype(result, jnp.inexact) and kind_rank(dtype) < kind_rank(result):
+        dtype = result
+    return lax.convert_element_type(a, dtype), lax.convert_element_type(b, dtype)
+
+
+def settled_precision(precision: Any) -> Any:
+    """`precision` as `dot_general` would record it, with `jax.default_matmul_precision` applied."""
+    probe = jax.ShapeDtypeStruct((1,), np.float32)
+    traced = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(probe)
+    return traced.eqns[-1].params["precision"]
