@@ -24,11 +24,8 @@ test-gpu: $(VENV)/.installed$(GPU_EXTRA)
 test-packaging: $(VENV)/.installed$(GPU_EXTRA)
 	$(BIN)/python -m pytest -m packaging $(PYTEST_ARGS)
 
-# With an allocation for each buffer, an overrun is not hidden inside XLA's pool.
 memcheck: $(VENV)/.installed$(GPU_EXTRA)
-	XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --error-exitcode 1 \
-		--report-api-errors no --target-processes all --kernel-name kns=jax_gemm \
-		$(BIN)/python -m pytest -n auto --maxprocesses 12 -m "gpu and not heavy" --require-gpu
+	tests/memcheck.sh $(BIN)/python $(PYTEST_ARGS)
 
 bench: $(VENV)/.installed$(GPU_EXTRA)
 	$(BIN)/python -m jax_gemm bench
