@@ -333,6 +333,26 @@ def test_a_mapped_tangent_of_alpha_can_be_transposed():
     assert pulled_back.tolist() == [8, 8, 8]
 
 
+@pytest.mark.parametrize("implementation", [None, "host"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f, a, b, c, s: jax.vmap(f, (None, None, None, 0, 0))(a, b, c, s, s[::-1]),
+        lambda f, a, b, c, s: f(a, b, jnp.stack([c, -c, c]), s[0], s[1]),
+        lambda f, a, b, c, s: f(a, b, c, 0, s[0]),
+    ],
+    ids=["mapped", "batched-addend", "no-product"],
+)
+def test_scalars_that_xla_applies_can_be_transposed(implementation, call):
+    matrices, scalars = five_operands("float32")[:3], np.zeros(2, "float32")
+
+    def transposed(function):
+        linear = functools.partial(call, function, *matrices)
+        return jax.linear_transpose(linear, scalars)(integers(linear(scalars).shape, "float32"))
+
+    assert_same_trees(transposed(with_scalars(implementation)), transposed(formula))
+
+
 def test_a_new_number_compiles_nothing():
     ones = jnp.ones((2, 2))
     jax_gemm.gemm(ones, ones, ones, alpha=2.0, beta=2.0)

@@ -89,6 +89,22 @@ def test_strict_promotion_and_no_jit(ours, plain, implementation):
     assert_same_trees(actual, program(plain))
 
 
+@each_mesh
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_sharded_alpha_for_each_matrix(axis_type, manual):
+    alphas = np.arange(8, dtype="float32")
+
+    def scaled(alphas, w):
+        return jax.vmap(lambda alpha: jax_gemm.gemm(w, w, w, alpha=alpha, beta=w[0, 0]))(alphas)
+
+    with mesh_of(axis_type):
+        ours = jax.shard_map(scaled, in_specs=(P("x"), P()), out_specs=P("x")) if manual else scaled
+        operands = jax.device_put(alphas, P("x")), jax.device_put(W, P())
+        actual = jax.jit(with_gradients(ours))(*operands)
+    plain = with_gradients(lambda alphas, w: alphas[:, None, None] * (w @ w) + w[0, 0] * w)
+    assert_same_trees(actual, plain(alphas, W))
+
+
 def test_explicitly_sharded_indices():
     index = np.tile(INDEX, 2)
     with mesh_of(AxisType.Explicit):

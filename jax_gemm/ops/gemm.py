@@ -10,7 +10,8 @@ from jax_gemm import planner
 from jax_gemm.lowering.arithmetic import convert, kind_rank, sum_type
 from jax_gemm.ops import operands
 from jax_gemm.ops.eager import jit_when_eager
-from jax_gemm.ops.scaled_primitive import Product, scaled_product, term
+from jax_gemm.ops.scaled_primitive import Product, scaled_product
+from jax_gemm.ops.term import term
 from jax_gemm.ops.twin import frozen
 
 _ROWS, _COLUMNS, _SUMMED = -1, -2, -3  # labels; the batch axes count up from 0

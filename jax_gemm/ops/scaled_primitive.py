@@ -20,6 +20,7 @@ from jax_gemm.lowering.arithmetic import convert, sum_type
 from jax_gemm.lowering.product import lower_product
 from jax_gemm.ops.product_primitive import reroute
 from jax_gemm.ops.rules import define_rules
+from jax_gemm.ops.term import term
 from jax_gemm.planner import Request
 from jax_gemm.problem import Scaling
 
@@ -70,18 +71,6 @@ class Product(NamedTuple):
 
     def derived(self, **changes: Any) -> "Product":
         return self._replace(request=self.request._replace(derived=True), **changes)
-
-
-@jax.custom_jvp
-def term(factor: jax.Array, array: jax.Array) -> jax.Array:
-    """`factor * array`, but zero wherever the factor is."""
-    return jnp.where(factor == 0, 0, factor * array)
-
-
-term.defjvps(
-    lambda tangent, _, factor, array: tangent * array,
-    lambda tangent, _, factor, array: factor * tangent,
-)
 
 
 def _formula(

@@ -1,0 +1,51 @@
+"""BLAS's multiplication, in which a factor of zero hides even a NaN.
+
+The hiding is a primitive that derivatives pass straight through. With a plain comparison, JAX could
+not see that the term is linear in its factor.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad
+
+from jax_gemm import _compat
+from jax_gemm.ops.rules import define_rules
+
+# Of a factor and a value that is a multiple of it. They have the same rank, and broadcast.
+_hide_p = core.Primitive("jax_gemm_hide")
+
+
+def term(factor: jax.Array, array: jax.Array) -> jax.Array:
+    """`factor * array`, but zero if the scalar `factor` is."""
+    return _hide_p.bind(*_compat.vary_together(factor.reshape([1] * array.ndim), factor * array))
+
+
+def _meaning(factor: jax.Array, value: jax.Array) -> jax.Array:
+    return jnp.where(factor == 0, 0, value)
+
+
+def _batch(
+    axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None]
+) -> tuple[jax.Array, int | None]:
+    (factor, value), (factor_axis, axis) = operands, axes
+    if axis is not None:
+        factor = (
+            jnp.expand_dims(factor, axis)
+            if factor_axis is None
+            else jnp.moveaxis(factor, factor_axis, axis)
+        )
+    return _hide_p.bind(factor, value), axis
+
+
+define_rules(
+    _hide_p,
+    abstract_eval=lambda factor, value: value,
+    batch=_batch,
+    transpose=lambda cotangent, factor, value: [None, cotangent],
+    lower=lambda ctx, *operands: _compat.lower_function(_meaning, ctx, operands, ctx.avals_in),
+)
+ad.defjvp(_hide_p, None, lambda tangent, factor, value: tangent)
