@@ -4,7 +4,20 @@ set -euo pipefail
 python=$1
 shift
 logs=$(mktemp -d)
-trap 'rm -r "$logs"' EXIT
+
+# On any exit, so that a run which is cut short still shows what the sanitizers found.
+report() {
+  local status=$?
+  if grep -shvE 'COMPUTE-SANITIZER|ERROR SUMMARY: 0 errors' "$logs"/worker.*; then
+    status=1
+  elif [ "$status" = 0 ]; then
+    echo "memcheck: no bad access."
+  fi
+  rm -r "$logs"
+  exit "$status"
+}
+trap report EXIT
+trap 'exit 130' INT TERM
 
 # XLA's other allocators, "platform" too, hide an overrun inside a larger allocation.
 export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async XLA_PYTHON_CLIENT_PREALLOCATE=false
@@ -23,11 +36,12 @@ echo "memcheck: the planted overrun was seen."
 
 # A sanitizer for each worker, because one that watches them all crashes.
 workers=$(($(nproc) < 12 ? $(nproc) : 12))
-status=0
-"$python" -m pytest -m "gpu and not heavy" --require-gpu -o faulthandler_timeout=120 \
-  --tx "$workers*popen//python=$sanitizer --log-file $logs/worker.%p $python" "$@" || status=$?
-if grep -hvE 'COMPUTE-SANITIZER|ERROR SUMMARY: 0 errors' "$logs"/worker.*; then
+# A test that stalls prints its stack and fails, and a new worker goes on with the rest. With
+# --dist loadgroup it would be given the same test again.
+"$python" -m pytest -m "gpu and not heavy" --require-gpu --dist load \
+  -o faulthandler_timeout=120 -o faulthandler_exit_on_timeout=true \
+  --tx "$workers*popen//python=$sanitizer --log-file $logs/worker.%p $python" "$@"
+if ! compgen -G "$logs/worker.*" >/dev/null; then
+  echo "memcheck: no test ran under the sanitizer. Leave out pytest's -n." >&2
   exit 1
 fi
-[ "$status" != 0 ] || echo "memcheck: no bad access in $(find "$logs" -name 'worker.*' | wc -l) workers."
-exit "$status"
