@@ -1,5 +1,6 @@
 """Lowers a batch of products whose matrices are chosen by indices on the device."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_gemm.lowering import route
-from jax_gemm.lowering.arithmetic import choose_arithmetic, convert
-from jax_gemm.lowering.product import with_arithmetic
+from jax_gemm.lowering.arithmetic import Arithmetic
 from jax_gemm.lowering.views import view_of
-from jax_gemm.planner import Choice, Request
+from jax_gemm.planner import Request
 from jax_gemm.problem import UNIT_AXIS, Axis, Indexing, Problem
-from jax_gemm.runtime.custom_call import run_plan
 
 
 def position_read(index: jax.Array) -> jax.Array:
@@ -34,10 +33,7 @@ def lower_indexed(
     (out,) = ctx.avals_out
     (pairs,) = some_indices.shape
 
-    def as_native() -> route.Native | str:
-        arithmetic = choose_arithmetic(lhs.dtype, rhs.dtype, out.dtype, precision)
-        if isinstance(arithmetic, str):
-            return arithmetic
+    def as_native(arithmetic: Arithmetic) -> route.Native:
         views = [view_of(operands[0], lhs.shape, ()), view_of(operands[1], rhs.shape, ())]
         (a_matrix, a_row, a_k), (b_matrix, b_k, b_column) = (view.strides for view in views)
         count, rows, columns = out.shape
@@ -54,24 +50,15 @@ def lower_indexed(
             Axis(rhs.shape[0], 0, b_matrix, 0),
             Axis(count, 0, 0, rows * columns),
         )
-        problem = Problem(batch, m, n, (k,), arithmetic.operands, arithmetic.result)
-        problem = with_arithmetic(
-            problem, ctx, views, precision, indexing=Indexing(pairs, "c" in indexed)
-        )
+        types, indexing = (arithmetic.operands, arithmetic.result), Indexing(pairs, "c" in indexed)
+        problem = Problem(batch, m, n, (k,), *types, indexing=indexing)
+        return route.Native(problem, views, functools.partial(_index_operands, indexed, count))
 
-        def run(choice: Choice, a: jax.Array, b: jax.Array, *indices: jax.Array) -> jax.Array:
-            assert choice.plan is not None
-            given = dict(zip(indexed, indices, strict=True))
-            inputs = [*map(arithmetic.to_operand, (a, b)), *_index_operands(given, pairs, count)]
-            result = jax.ShapeDtypeStruct(out.shape, jnp.dtype(arithmetic.result))
-            return convert(run_plan(choice.name, choice.plan, inputs, result), out.dtype)
-
-        return route.Native(problem, views, run)
-
-    return route.lower(ctx, operands, request, meaning, as_native)
+    return route.lower(ctx, operands, request, meaning, precision, as_native)
 
 
-def _index_operands(given: dict[str, jax.Array], pairs: int, count: int) -> list[jax.Array]:
+def _index_operands(indexed: str, count: int, *indices: jax.Array) -> list[jax.Array]:
+    given, pairs = dict(zip(indexed, indices, strict=True)), len(indices[0])
     reads = [
         position_read(given[name]) if name in given else lax.iota("int32", pairs) for name in "ab"
     ]

@@ -1,6 +1,7 @@
 """Lowers a dense product, with or without gemm's scaling."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,17 +10,10 @@ import jax.numpy as jnp
 
 from jax_gemm import _compat
 from jax_gemm.lowering import route
-from jax_gemm.lowering.arithmetic import (
-    Arithmetic,
-    choose_arithmetic,
-    convert,
-    is_highest,
-    sum_type,
-)
+from jax_gemm.lowering.arithmetic import Arithmetic, convert, sum_type
 from jax_gemm.lowering.views import View, row_major_strides, view_of
-from jax_gemm.planner import Choice, Request
+from jax_gemm.planner import Request
 from jax_gemm.problem import Axis, Problem, Scaling
-from jax_gemm.runtime.custom_call import run_plan
 
 
 def lower_product(
@@ -40,10 +34,7 @@ def lower_product(
     if scaling and scaling.has_addend and not _compat.is_kept_argument(operands[-1]):
         scaling = scaling._replace(in_place=True)
 
-    def as_native() -> route.Native | str:
-        arithmetic = choose_arithmetic(lhs.dtype, rhs.dtype, out.dtype, params["precision"])
-        if isinstance(arithmetic, str):
-            return arithmetic
+    def as_native(arithmetic: Arithmetic) -> route.Native:
         _, (lhs_batch, rhs_batch) = params["dimension_numbers"]
         views = (
             view_of(operands[0], lhs.shape, lhs_batch),
@@ -51,34 +42,13 @@ def lower_product(
         )
         axes = _axes(lhs.shape, rhs.shape, out.shape, views, params)
         problem = Problem.from_axes(axes, arithmetic.operands, arithmetic.result)
-        problem = with_arithmetic(problem, ctx, views, params["precision"], scaling=scaling)
+        problem = dataclasses.replace(problem, scaling=scaling)
+        return route.Native(problem, views, functools.partial(_scaling_operands, arithmetic))
 
-        def run(choice: Choice, a: jax.Array, b: jax.Array, *extras: jax.Array) -> jax.Array:
-            assert choice.plan is not None
-            inputs = [*map(arithmetic.to_operand, (a, b)), *_scaling_operands(arithmetic, extras)]
-            result = jax.ShapeDtypeStruct(out.shape, jnp.dtype(arithmetic.result))
-            return convert(run_plan(choice.name, choice.plan, inputs, result, scaling), out.dtype)
-
-        return route.Native(problem, views, run)
-
-    return route.lower(ctx, operands, request, meaning, as_native)
+    return route.lower(ctx, operands, request, meaning, params["precision"], as_native)
 
 
-def with_arithmetic(
-    problem: Problem, ctx: Any, views: Sequence[View], precision: Any, **more: Any
-) -> Problem:
-    first, second = (view.conjugated and problem.dtype.startswith("complex") for view in views)
-    types = [aval.dtype.name for aval in (*ctx.avals_in[:2], *ctx.avals_out)]
-    return dataclasses.replace(
-        problem,
-        highest=is_highest(precision),
-        converted=types != [problem.dtype, problem.dtype, problem.out_dtype],
-        conjugated=(first, second),
-        **more,
-    )
-
-
-def _scaling_operands(arithmetic: Arithmetic, extras: Sequence[jax.Array]) -> list[jax.Array]:
+def _scaling_operands(arithmetic: Arithmetic, *extras: jax.Array) -> list[jax.Array]:
     """alpha, beta (which cuBLAS wants even with nothing to add) and any addend."""
     if not extras:
         return []

@@ -1,20 +1,24 @@
-"""What every lowering shares: whether native code can run here at all, and the choice."""
+"""What every lowering shares: whether native code can run here, the choice, and the call."""
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jax_gemm import _compat, planner
 from jax_gemm.device import CPU, Device
+from jax_gemm.lowering.arithmetic import Arithmetic, choose_arithmetic, convert, is_highest
 from jax_gemm.lowering.views import View
 from jax_gemm.planner import Choice, Request
 from jax_gemm.problem import Problem
 from jax_gemm.runtime import compiler, discovery, extension
+from jax_gemm.runtime.custom_call import run_plan
 
 extension.register_targets(planner.IMPLEMENTATIONS)
 
@@ -29,7 +33,7 @@ class Native(NamedTuple):
 
     problem: Problem
     views: Sequence[View]  # of the first two operands
-    run: Callable[..., jax.Array]  # of the choice, the views' sources and the other operands
+    extras: Callable[..., list[jax.Array]]  # the call's other operands, from the primitive's
 
 
 _decisions: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar(
@@ -57,36 +61,73 @@ def lower(
     operands: Sequence[Any],
     request: Request,
     meaning: Callable[..., jax.Array],
-    as_native: Callable[[], Native | str],
+    precision: Any,
+    as_native: Callable[[Arithmetic], Native],
 ) -> Any:
-    """`meaning` is the primitive in JAX's operations. `as_native` may say why only XLA will do."""
-    product = describe(*ctx.avals_in[:2], *ctx.avals_out)
-    native = None
-    if request.name == "xla":
-        choice = Choice("xla", "asked for by name")
-    elif any(size == 0 for aval in ctx.avals_in for size in aval.shape):
-        choice = Choice("xla", "the product is empty")
-    else:
-        device = native_device(ctx, warn=request.name is None)
-        found = device if isinstance(device, str) else as_native()
-        if isinstance(found, Native) and isinstance(device, Device):
-            native, choice = found, planner.choose(found.problem, device, request)
-        elif request.name is None:
-            choice = Choice("xla", str(found))
-        else:
-            raise planner.refuse(request, product, str(found), [])
+    """`meaning` is the primitive in JAX's operations."""
+    lhs, rhs = ctx.avals_in[:2]
+    (out,) = ctx.avals_out
+    product = describe(lhs, rhs, out)
 
-    decisions = _decisions.get()
-    if decisions is not None:
-        decisions.append(Decision(product, choice))
-    if native is None or choice.plan is None or decisions is not None:
+    def on_xla() -> Any:
         return _compat.lower_function(meaning, ctx, operands, ctx.avals_in)
+
+    def left_to_xla(reason: str) -> Any:
+        _record(product, Choice("xla", reason))
+        return on_xla()
+
+    def only_xla_can(cause: str) -> Any:
+        if request.name is not None:
+            raise planner.refuse(request, product, cause, [])
+        return left_to_xla(cause)
+
+    if request.name == "xla":
+        return left_to_xla("asked for by name")
+    if any(size == 0 for aval in ctx.avals_in for size in aval.shape):
+        return left_to_xla("the product is empty")
+    device = native_device(ctx, warn=request.name is None)
+    if isinstance(device, str):
+        return only_xla_can(device)
+    arithmetic = choose_arithmetic(lhs.dtype, rhs.dtype, out.dtype, precision)
+    if isinstance(arithmetic, str):
+        return only_xla_can(arithmetic)
+
+    native = as_native(arithmetic)
+    problem = _with_arithmetic(native, (lhs, rhs, out), precision)
+    name, _, plan = choice = planner.choose(problem, device, request)
+    _record(product, choice)
+    if plan is None or is_dry_run():
+        return on_xla()
+
+    def run(a: jax.Array, b: jax.Array, *rest: jax.Array) -> jax.Array:
+        inputs = [*map(arithmetic.to_operand, (a, b)), *native.extras(*rest)]
+        result = jax.ShapeDtypeStruct(out.shape, jnp.dtype(arithmetic.result))
+        return convert(run_plan(name, plan, inputs, result, problem.scaling), out.dtype)
+
     values = [*(view.source for view in native.views), *operands[2:]]
     shapes = [*(view.source_shape for view in native.views), *(x.shape for x in ctx.avals_in[2:])]
     avals = [
         jax.core.ShapedArray(shape, x.dtype) for shape, x in zip(shapes, ctx.avals_in, strict=True)
     ]
-    return _compat.lower_function(functools.partial(native.run, choice), ctx, values, avals)
+    return _compat.lower_function(run, ctx, values, avals)
+
+
+def _record(product: str, choice: Choice) -> None:
+    if (decisions := _decisions.get()) is not None:
+        decisions.append(Decision(product, choice))
+
+
+def _with_arithmetic(native: Native, avals: Sequence[Any], precision: Any) -> Problem:
+    problem = native.problem
+    is_complex = problem.dtype.startswith("complex")
+    first, second = (view.conjugated and is_complex for view in native.views)
+    types = [aval.dtype.name for aval in avals]
+    return dataclasses.replace(
+        problem,
+        highest=is_highest(precision),
+        converted=types != [problem.dtype, problem.dtype, problem.out_dtype],
+        conjugated=(first, second),
+    )
 
 
 def describe(*avals: Any) -> str:
