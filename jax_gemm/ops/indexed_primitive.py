@@ -100,8 +100,6 @@ def _batch(
 ) -> tuple[jax.Array, int | None]:
     """Lays the mapped stacks end to end, and moves each one's indices to where it now starts."""
     product, indexed, count = params["product"], params["indexed"], params["count"]
-    if all(axis is None for axis in axes):
-        return indexed_p.bind(*operands, **params), None
     if _compat.any_split(operands):
         require_xla(product.request)
         return jax.vmap(functools.partial(_meaning, **params), tuple(axes))(*operands), 0

@@ -94,9 +94,6 @@ def _batch(
     request: Request,
     **dot: Any,
 ) -> tuple[jax.Array, int | None]:
-    mapped = [axis for axis in axes if axis is not None]
-    if not mapped:
-        return product_p.bind(*operands, result_axes=result_axes, request=request, **dot), None
     place = 0
 
     def batched(lhs: Any, rhs: Any) -> jax.Array:
@@ -105,7 +102,7 @@ def _batch(
         assert natural is not None
         # vmap copies the result unless its axis is where `out_axes` wants it, which a rule is not
         # told. An axis that comes in first nearly always goes out first.
-        place = 0 if 0 in mapped else natural
+        place = 0 if 0 in axes else natural
         order = [axis + (axis >= natural) for axis in result_axes]
         order.insert(place, natural)
         return lax.transpose(result, order)

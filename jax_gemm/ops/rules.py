@@ -1,8 +1,10 @@
 """Gives a primitive all that JAX's transformations ask of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
@@ -15,10 +17,26 @@ Rule = Callable[..., Any]
 def define_rules(
     primitive: core.Primitive, *, abstract_eval: Rule, batch: Rule, transpose: Rule, lower: Rule
 ) -> None:
-    """All but the JVP, which is given either whole or for each operand."""
+    """All but the JVP, which is given either whole or for each operand.
+
+    `batch` is called only if some operand is mapped.
+    """
+
+    def batch_if_mapped(
+        axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], **params: Any
+    ) -> Any:
+        if all(axis is None for axis in axes):
+            return primitive.bind(*operands, **params), None
+        return batch(axis_data, operands, axes, **params)
+
     primitive.def_abstract_eval(abstract_eval)
     primitive.def_impl(eager_rule(primitive))
-    _compat.register_batching_rule(primitive, batch)
+    _compat.register_batching_rule(primitive, batch_if_mapped)
     ad.primitive_transposes[primitive] = transpose
     # A cached rule would not see the operations that made its operands.
     mlir.register_lowering(primitive, lower, cacheable=False)
+
+
+def mapped_at(array: jax.Array, axis: int | None, place: int) -> jax.Array:
+    """`array` with its mapped axis at `place`, of size 1 if it has none."""
+    return jnp.expand_dims(array, place) if axis is None else jnp.moveaxis(array, axis, place)

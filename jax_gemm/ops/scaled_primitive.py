@@ -114,8 +114,6 @@ def _lower(ctx: Any, *operands: Any, product: Product) -> Any:
 def _batch(
     axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], *, product: Product
 ) -> tuple[jax.Array, int | None]:
-    if all(axis is None for axis in axes):
-        return scaled_p.bind(*operands, product=product), None
     lhs, rhs, *rest = operands
     scalars_vary = any(axis is not None for axis in axes[2:4])
     is_split = _compat.any_split(operands)

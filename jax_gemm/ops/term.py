@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jax_gemm import _compat
-from jax_gemm.ops.rules import define_rules
+from jax_gemm.ops.rules import define_rules, mapped_at
 
 # Of a factor and a value that is a multiple of it. They have the same rank, and broadcast.
 _hide_p = core.Primitive("jax_gemm_hide")
@@ -32,13 +32,8 @@ def _batch(
     axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None]
 ) -> tuple[jax.Array, int | None]:
     (factor, value), (factor_axis, axis) = operands, axes
-    if axis is not None:
-        factor = (
-            jnp.expand_dims(factor, axis)
-            if factor_axis is None
-            else jnp.moveaxis(factor, factor_axis, axis)
-        )
-    return _hide_p.bind(factor, value), axis
+    assert axis is not None  # a multiple of a mapped factor is mapped too
+    return _hide_p.bind(mapped_at(factor, factor_axis, axis), value), axis
 
 
 define_rules(

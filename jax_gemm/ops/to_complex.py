@@ -13,7 +13,7 @@ from jax_gemm import _compat
 from jax_gemm.lowering.to_complex import lower_to_complex
 from jax_gemm.ops import operands
 from jax_gemm.ops.eager import jit_when_eager
-from jax_gemm.ops.rules import define_rules
+from jax_gemm.ops.rules import define_rules, mapped_at
 
 to_complex_p = core.Primitive("jax_gemm_to_complex")
 
@@ -60,13 +60,8 @@ def _bind(real: Any, imag: Any) -> jax.Array:
 def _batch(
     _: Any, parts: Sequence[Any], axes: Sequence[int | None]
 ) -> tuple[jax.Array, int | None]:
-    place = next((axis for axis in axes if axis is not None), None)
-    if place is None:
-        return to_complex_p.bind(*parts), None
-    aligned = (
-        jnp.expand_dims(part, place) if axis is None else jnp.moveaxis(part, axis, place)
-        for part, axis in zip(parts, axes, strict=True)
-    )
+    place = next(axis for axis in axes if axis is not None)
+    aligned = (mapped_at(part, axis, place) for part, axis in zip(parts, axes, strict=True))
     return _bind(*aligned), place
 
 
