@@ -21,9 +21,10 @@ trap 'exit 130' INT TERM
 
 # XLA's other allocators, "platform" too, hide an overrun inside a larger allocation.
 export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async XLA_PYTHON_CLIENT_PREALLOCATE=false
+export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_autotune_level=0" # timings mean nothing here
 sanitizer="compute-sanitizer --tool memcheck --report-api-errors no --kernel-name kns=jax_gemm"
 sanitizer+=" --destroy-on-device-error kernel --show-backtrace no --print-limit 20"
-# Watching the compilers that XLA starts would only cost time.
+# Tests can stall if the sanitizer follows the processes that XLA starts.
 sanitizer+=" --target-processes application-only --require-cuda-init no"
 
 $sanitizer "$python" "$(dirname "$0")/overrun.py" >"$logs/overrun" 2>&1 || true

@@ -69,6 +69,14 @@ struct Loops {
   Axis batch[Config::kBatchAxes];
 };
 
+// For an alpha of zero. Given a K of zero instead, CUTLASS prefetches past the operands' ends.
+inline void scale_addend(Out* c, const Out* addend, float beta, GemmCoord size, i64 leading) {
+  for (int index = threadIdx.x; index < size.m() * size.n(); index += Config::kThreads) {
+    const i64 at = index / size.n() * leading + index % size.n();
+    c[at] = Out(beta == 0 ? 0.0f : beta * static_cast<float>(addend[at]));
+  }
+}
+
 // Whether there is an alpha or an addend is left to run time, since a compile takes seconds.
 extern "C" __global__ void __launch_bounds__(Config::kThreads)
     jax_gemm_cutlass(In* a, In* b, Out* c, const ScalingOperands<Config::Out> scaling,
@@ -83,12 +91,12 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
   Out* addend =
       scaling.addend ? const_cast<Out*>(reinterpret_cast<const Out*>(scaling.addend)) + corner : c;
 
-  // CUTLASS reads no addend if beta is zero, and no operand if K is.
+  // CUTLASS reads no addend if beta is zero.
   const Finish::Params scalars(scaling.alpha ? *scaling.alpha : 1,
                                scaling.addend ? *scaling.beta : 0);
   const GemmCoord size(min(loops.m.size - row, i64{Config::kTileM}),
-                       min(loops.n.size - column, i64{Config::kTileN}),
-                       scalars.alpha == 0 ? 0 : loops.k.size);
+                       min(loops.n.size - column, i64{Config::kTileN}), loops.k.size);
+  if (scalars.alpha == 0) return scale_addend(c, addend, scalars.beta, size, loops.leading.c);
   const GemmCoord one_tile(1, 1, 1);
   const ALayout a_layout(loops.leading.a);
   const BLayout b_layout(loops.leading.b);
