@@ -90,7 +90,7 @@ BlasCall ReadCall(WordReader& reader, const CublasRecipe& recipe) {
 
 CublasRecipe DecodeCublasRecipe(std::string_view encoded, std::string_view cubin) {
   WordReader reader(encoded);
-  reader.ExpectVersion(kCublasRecipeVersion);
+  reader.Version(kCublasRecipeVersion);
   CublasRecipe recipe;
   recipe.buffers = ReadBufferTypes(reader);
   recipe.workspace_bytes = reader.Word("workspace size", 0, recipe.buffers.back().bytes);

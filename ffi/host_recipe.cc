@@ -83,7 +83,7 @@ void CheckReach(const HostProduct& product, size_t index, int64_t first_size, in
 HostProduct DecodeHostProduct(std::string_view encoded, const Buffers& operands,
                               const ffi::AnyBuffer& result) {
   WordReader reader(encoded);
-  reader.ExpectVersion(kHostVersion);
+  reader.Version(kHostVersion);
   HostProduct product{};
   product.conjugate_a = reader.Word("conjugation", 0, 1);
   product.conjugate_b = reader.Word("conjugation", 0, 1);

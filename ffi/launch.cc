@@ -84,17 +84,24 @@ void Enqueue(const Recipe& recipe, const Kernel& kernel, void** parameters, CUst
 
 // XLA's initialize stage, which comes before any capture.
 ffi::Error Load(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets, std::string_view encoded,
-                std::string_view cubin) {
-  return ReportErrors(
-      [&] { FindKernel(ScopedContext(stream), DecodeRecipe(encoded, cubin), cubin); });
+                std::string_view cubins) {
+  return ReportErrors([&] {
+    const ScopedContext context(stream);
+    for (const auto& [recipe, cubin] : DecodePasses(encoded, cubins)) {
+      FindKernel(context, recipe, cubin);
+    }
+  });
 }
 
 ffi::Error Launch(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  std::string_view encoded, std::string_view cubin) {
+                  std::string_view encoded, std::string_view cubins) {
   return ReportErrors([&] {
-    const Recipe recipe = DecodeRecipe(encoded, cubin);
-    LaunchKernel(ScopedContext(stream), stream, recipe, cubin,
-                 CheckedAddresses(recipe.buffers, operands, results));
+    const std::vector<Pass> passes = DecodePasses(encoded, cubins);
+    const auto addresses = CheckedAddresses(passes.front().recipe.buffers, operands, results);
+    const ScopedContext context(stream);
+    for (const auto& [recipe, cubin] : passes) {
+      LaunchKernel(context, stream, recipe, cubin, addresses);
+    }
   });
 }
 

@@ -24,6 +24,10 @@ nb::dict Stages(XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
   return stages;
 }
 
+Recipe DecodeFirstLaunch(std::string_view encoded, std::string_view cubins) {
+  return DecodePasses(encoded, cubins).front().recipe;
+}
+
 template <auto decode>
 void CheckRecipe(nb::bytes recipe, nb::bytes cubin,
                  const std::vector<std::pair<int64_t, int64_t>>& buffers) {
@@ -41,7 +45,7 @@ NB_MODULE(_jax_gemm_ffi, module) {
   module.def("host_to_complex_handler", [] { return Capsule(JaxGemmHostToComplex); });
   module.def("launch_handlers", [] { return Stages(JaxGemmLoad, JaxGemmLaunch); });
   module.def("cublas_handlers", [] { return Stages(JaxGemmCublasPrepare, JaxGemmCublas); });
-  module.def("check_recipe", CheckRecipe<DecodeRecipe>,
+  module.def("check_recipe", CheckRecipe<DecodeFirstLaunch>,
              "The launcher's checks, without a GPU. Buffers are (XLA element type, bytes) pairs.");
   module.def("check_cublas_recipe", CheckRecipe<DecodeCublasRecipe>);
   module.def("launch_count", LaunchCount);

@@ -70,7 +70,7 @@ std::vector<BufferType> ReadBufferTypes(WordReader& reader) {
 
 Recipe DecodeRecipe(std::string_view encoded, std::string_view cubin) {
   WordReader reader(encoded);
-  reader.ExpectVersion(kRecipeVersion);
+  reader.Version(kOneLaunchVersion);
 
   Recipe recipe;
   for (int64_t& word : recipe.cubin_digest) word = reader.Word("cubin digest");
@@ -90,6 +90,24 @@ Recipe DecodeRecipe(std::string_view encoded, std::string_view cubin) {
   for (Argument& argument : recipe.arguments) argument = ReadArgument(reader, recipe);
   reader.ExpectEnd();
   return recipe;
+}
+
+std::vector<Pass> DecodePasses(std::string_view encoded, std::string_view cubins) {
+  WordReader reader(encoded);
+  if (reader.Version(kPassesVersion) == kOneLaunchVersion) {
+    return {{DecodeRecipe(encoded, cubins), cubins}};
+  }
+  std::vector<Pass> passes(reader.Word("launch count", 1, kMaxListLength));
+  for (Pass& pass : passes) {
+    pass.cubin = cubins.substr(0, reader.Word("cubin size", 0, cubins.size()));
+    cubins.remove_prefix(pass.cubin.size());
+    const int64_t words = reader.Word("launch size", 1, kInt32Max);
+    pass.recipe = DecodeRecipe(reader.Words("launch", words), pass.cubin);
+    CheckBuffers(pass.recipe.buffers, passes.front().recipe.buffers);
+  }
+  reader.ExpectEnd();
+  Require(cubins.empty(), "the cubins have ", cubins.size(), " stray bytes");
+  return passes;
 }
 
 void CheckBuffers(const std::vector<BufferType>& described, const std::vector<BufferType>& actual) {

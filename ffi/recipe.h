@@ -1,4 +1,4 @@
-// The launch recipe: how to call one kernel. docs/architecture.md gives its format.
+// The launch recipe: how to call one kernel, or several in turn. docs/architecture.md gives its format.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 
 namespace jax_gemm {
 
-constexpr int64_t kRecipeVersion = 1;
+constexpr int64_t kOneLaunchVersion = 1, kPassesVersion = 2;
 constexpr int kMaxTensorRank = 5;
 constexpr int64_t kNoBuffer = -1;
 
@@ -55,11 +55,18 @@ struct Recipe {
   std::vector<Argument> arguments;
 };
 
+// One of a call's launches, which run in order over the same buffers.
+struct Pass {
+  Recipe recipe;
+  std::string_view cubin;
+};
+
 class WordReader;
 
 // These throw std::invalid_argument with the cause.
 std::vector<BufferType> ReadBufferTypes(WordReader& reader);
 Recipe DecodeRecipe(std::string_view encoded, std::string_view cubin);
+std::vector<Pass> DecodePasses(std::string_view encoded, std::string_view cubins);
 void CheckBuffers(const std::vector<BufferType>& described, const std::vector<BufferType>& actual);
 
 }  // namespace jax_gemm

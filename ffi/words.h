@@ -39,10 +39,12 @@ class WordReader {
     return value;
   }
 
-  void ExpectVersion(int64_t known) {
+  int64_t Version(int64_t newest) {
     const int64_t version = Word("version");
-    Require(version == known, "the recipe has format version ", version, ", but this build reads ",
-            known, ". Upgrade jax_gemm to run a program exported by a newer release");
+    Require(1 <= version && version <= newest, "the recipe has format version ", version,
+            ", but this build reads up to ", newest,
+            ". Upgrade jax_gemm to run a program exported by a newer release");
+    return version;
   }
 
   void ExpectEnd() const {

@@ -5,7 +5,17 @@ from jax_gemm.ops.dot_general import dot_general
 from jax_gemm.ops.einsum import einsum
 from jax_gemm.ops.gather_matmul import gather_matmul
 from jax_gemm.ops.gemm import gemm
+from jax_gemm.ops.gram import gram
 from jax_gemm.ops.matmul import matmul
 from jax_gemm.ops.to_complex import to_complex
 
-__all__ = ["dot_general", "einsum", "explain", "gather_matmul", "gemm", "matmul", "to_complex"]
+__all__ = [
+    "dot_general",
+    "einsum",
+    "explain",
+    "gather_matmul",
+    "gemm",
+    "gram",
+    "matmul",
+    "to_complex",
+]

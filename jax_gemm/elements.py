@@ -27,7 +27,11 @@ ELEMENTS = {
     "complex128": Element(16, "Complex<double>", 18),
 }
 
+CHUNK_BYTES = 16  # the widest access to memory
+
 HALF_FLOATS = ("float16", "bfloat16")
+FLOATS = (*HALF_FLOATS, "float32", "float64", "complex64", "complex128")
+REAL_PARTS = {"complex64": "float32", "complex128": "float64"}
 BYTE_INTEGERS = ("int8", "uint8")
 BYTE_TYPES = ("bool", *BYTE_INTEGERS)
 

@@ -36,7 +36,7 @@ class Report:
 
 
 def _product(decision: route.Decision) -> Product:
-    name, reason, plan = decision.choice
+    name, reason, plan, _ = decision.choice
     details = []
     if plan is not None:
         copied = (_BUFFER_NAMES[min(position, 2)] for position in sorted(plan.repacks))

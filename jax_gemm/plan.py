@@ -55,6 +55,14 @@ class Launch:
 
 
 @dataclasses.dataclass(frozen=True)
+class Passes:
+    """Launches that run in turn. Scratch buffers follow the result, and start out as rubbish."""
+
+    launches: tuple[Launch, ...]
+    scratch_bytes: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class HostLoops:
     """The axes that the CPU handler runs over, as (size, a, b, c) tuples."""
 
@@ -107,8 +115,12 @@ class Repack(NamedTuple):
     line_pitch: int
 
 
+Call = Launch | Passes | HostLoops | BlasSteps
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    call: Launch | HostLoops | BlasSteps
+    call: Call
     summary: str
     repacks: Mapping[int, Repack] = dataclasses.field(default_factory=dict)  # by position
+    hermitian: bool = False  # the result of a Gram product is exactly so as it stands

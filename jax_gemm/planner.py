@@ -1,9 +1,21 @@
 """Chooses an implementation. A pure function of the problem and the device: nothing is timed."""
 
+import dataclasses
 from typing import NamedTuple, Protocol
 
 from jax_gemm.device import Device
-from jax_gemm.implementations import cublas, cutlass, half, hopper, host, naive, simt, tiny
+from jax_gemm.implementations import (
+    cublas,
+    cutlass,
+    half,
+    hopper,
+    host,
+    naive,
+    simt,
+    skinny,
+    split,
+    tiny,
+)
 from jax_gemm.plan import Plan
 from jax_gemm.problem import Problem
 
@@ -21,7 +33,9 @@ class Implementation(Protocol):
 
 # Fastest first, wherever several accept a problem.
 IMPLEMENTATIONS: dict[str, Implementation] = {
+    "skinny": skinny,
     "tiny": tiny,
+    "split": split,
     "hopper": hopper,
     "cublas": cublas,
     "simt": simt,
@@ -32,6 +46,9 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
 }
 # `cutlass` compiles for seconds and needs more headers, and `half` is inexact.
 _ONLY_BY_NAME = ("cutlass", "half")
+# These accept more than they are the fastest at, and read the real operand of a complex product
+# as it is. For the others XLA makes it complex.
+_SPECIALISTS = {"skinny": skinny.suits, "split": split.suits}
 
 
 class Request(NamedTuple):
@@ -45,6 +62,7 @@ class Choice(NamedTuple):
     name: str
     reason: str
     plan: Plan | None = None  # None for XLA
+    real: tuple[bool, bool] = (False, False)  # the operands that the call takes unpromoted
 
 
 def check_name(operation: str, name: object) -> None:
@@ -64,16 +82,20 @@ def refuse(request: Request, product: object, cause: str, able: list[str]) -> Va
 
 
 def choose(problem: Problem, device: Device, request: Request) -> Choice:
-    refusals = {name: each.refusal(problem, device) for name, each in IMPLEMENTATIONS.items()}
+    promoted = dataclasses.replace(problem, real=(False, False))
+    posed = {name: problem if name in _SPECIALISTS else promoted for name in IMPLEMENTATIONS}
+    refusals = {name: each.refusal(posed[name], device) for name, each in IMPLEMENTATIONS.items()}
     able = [name for name, refusal in refusals.items() if refusal is None]
 
     def take(name: str, reason: str) -> Choice:
-        return Choice(name, reason, IMPLEMENTATIONS[name].plan(problem, device))
+        plan = IMPLEMENTATIONS[name].plan(posed[name], device)
+        return Choice(name, reason, plan, posed[name].real)
 
-    unnamed = [name for name in able if name not in _ONLY_BY_NAME]
+    unsuited = [x for x in able if x in _SPECIALISTS and not _SPECIALISTS[x](problem, device)]
+    unnamed = [name for name in able if name not in (*_ONLY_BY_NAME, *unsuited)]
     if request.name is None:
         for name in unnamed:
-            if advantage := IMPLEMENTATIONS[name].advantage(problem, device):
+            if advantage := IMPLEMENTATIONS[name].advantage(posed[name], device):
                 return take(name, advantage)
         return Choice("xla", f"no kernel of ours is known to be clearly faster on {device.name}")
     if request.name in able:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, Self
 
-from jax_gemm.elements import ELEMENTS
+from jax_gemm.elements import ELEMENTS, REAL_PARTS
 
 Buffer = Literal["a", "b", "c"]
 BUFFERS: tuple[Buffer, ...] = ("a", "b", "c")
@@ -57,6 +57,14 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def power_of_two_at_most(value: float) -> int:
+    return 1 << max(int(value), 1).bit_length() - 1
+
+
+def power_of_two_at_least(value: int) -> int:
+    return 1 << (max(value, 1) - 1).bit_length()
+
+
 def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
     """Drops axes of size 1, and joins neighbours (outermost first) that nest in every buffer."""
     merged: list[Axis] = []
@@ -100,6 +108,8 @@ class Problem:
     converted: bool = False  # XLA's own product would have other types
     swapped: bool = False  # a is the call's second operand
     conjugated: tuple[bool, bool] = (False, False)  # the call's first and second operand
+    real: tuple[bool, bool] = (False, False)  # likewise: real, though `dtype` is complex
+    gram: bool = False  # b is a's conjugate transpose, so one triangle of c gives the other
     scaling: Scaling | None = None
     indexing: Indexing | None = None
 
@@ -126,6 +136,10 @@ class Problem:
         """This product or its transpose, whichever has n inside m in the result."""
         if self.m.size == 1 or 0 < self.n.c < self.m.c:
             return self
+        return self.transposed()
+
+    def transposed(self) -> Self:
+        """The same sums, with the roles of the operands exchanged."""
         return dataclasses.replace(
             self,
             batch=tuple(axis.swapped() for axis in self.batch),
@@ -161,8 +175,13 @@ class Problem:
     def k_size(self) -> int:
         return total_size(self.k)
 
+    def dtype_of(self, buffer: Buffer) -> str:
+        if buffer == "c":
+            return self.out_dtype
+        return REAL_PARTS[self.dtype] if self.real[self.position(buffer)] else self.dtype
+
     def element_bytes(self, buffer: Buffer) -> int:
-        return ELEMENTS[self.out_dtype if buffer == "c" else self.dtype].bytes
+        return ELEMENTS[self.dtype_of(buffer)].bytes
 
     def buffer_bytes(self, buffer: Buffer) -> int:
         return total_size(x for x in self.axes if x.stride(buffer)) * self.element_bytes(buffer)
@@ -186,7 +205,8 @@ class Problem:
         return range(2, 4 + self.indexing.sums_pairs if self.indexing else 2)
 
     def is_conjugated(self, buffer: Buffer) -> bool:
-        return buffer != "c" and self.conjugated[self.position(buffer)]
+        is_complex = self.dtype_of(buffer) in REAL_PARTS
+        return buffer != "c" and is_complex and self.conjugated[self.position(buffer)]
 
     def loop_nest(self) -> tuple[list[Axis], list[Axis]]:
         """The result's axes in memory order, and the summed axes. Neither list is empty."""

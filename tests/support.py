@@ -15,7 +15,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jax_gemm
-from jax_gemm.elements import BYTE_TYPES, ELEMENTS, HALF_FLOATS, is_exact
+from jax_gemm.elements import BYTE_TYPES, ELEMENTS, FLOATS, HALF_FLOATS, is_exact
 from jax_gemm.problem import Axis, Problem
 
 ROOT = Path(__file__).parents[1]
@@ -26,19 +26,23 @@ IN_A_GRAPH = {
     "xla_gpu_graph_min_graph_size": 1,
     "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
 }
-FLOATS = (*HALF_FLOATS, "float32", "float64", "complex64", "complex128")
 
 EXACT = tuple(filter(is_exact, ELEMENTS))
 
 MARKS = {
     "host": [],
-    "hopper": [pytest.mark.gpu, pytest.mark.hopper],
-    **{name: [pytest.mark.gpu] for name in ("naive", "tiny", "simt", "half", "cublas", "cutlass")},
+    **{name: [pytest.mark.gpu, pytest.mark.hopper] for name in ("hopper", "split")},
+    **{
+        name: [pytest.mark.gpu]
+        for name in ("naive", "tiny", "skinny", "simt", "half", "cublas", "cutlass")
+    },
 }
 KERNELS = tuple(name for name in MARKS if name != "host")
-INDEXING = tuple(name for name in MARKS if name not in ("tiny", "hopper"))
+INDEXING = tuple(name for name in MARKS if name not in ("tiny", "skinny", "hopper", "split"))
 _DTYPES = {
     "hopper": (*HALF_FLOATS, *BYTE_TYPES),
+    "split": ("float32", "complex64"),
+    "skinny": FLOATS,
     "half": ("float16",),
     "cublas": (*FLOATS, *BYTE_TYPES),
     "cutlass": FLOATS[:3],
@@ -59,6 +63,11 @@ def other_than(*excluded):
 
 def usual_dtype(implementation):
     return {"hopper": "bfloat16", "half": "float16"}.get(implementation, "float32")
+
+
+def common_dtype(implementation):
+    """One that as many implementations as possible take."""
+    return "float32" if implementation == "split" else "float16"
 
 
 def each_implementation(names=tuple(MARKS)):
@@ -89,6 +98,12 @@ def integers(shape, dtype, seed=0):
     least = 0 if jnp.issubdtype(dtype, jnp.unsignedinteger) else -3
     real, imaginary = rng.integers(least, 4, (2, *shape))
     return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
+
+
+def gaussian(shape, dtype="float32", seed=0, positive=False):
+    rng = np.random.default_rng([seed, *shape])
+    real, imaginary = (rng.random if positive else rng.standard_normal)((2, *shape))
+    return (real + 1j * imaginary if "complex" in dtype else real).astype(jnp.dtype(dtype))
 
 
 def widened(array):

@@ -19,10 +19,12 @@ from support import (
     assert_same,
     check_einsum,
     check_matmul,
+    common_dtype,
     contractions,
     dtypes_of,
     each_implementation,
     each_implementation_and_dtype,
+    gaussian,
     integers,
     matmul_on,
     other_than,
@@ -35,7 +37,7 @@ from support import (
 import jax_gemm
 
 LONG_SUMS = other_than("tiny")
-WIDE_SUMS = other_than("half")  # which sums in float16 by design
+WIDE_SUMS = taking("bfloat16")  # which leaves out `half`, that sums in float16 by design
 
 
 @each_implementation_and_dtype()
@@ -53,12 +55,12 @@ def test_float32_from_16_bit_operands(implementation, dtype, n):
 @pytest.mark.parametrize("round_", range(6))
 def test_random_contractions(implementation, round_):
     tiny = implementation == "tiny"
-    sides = st.integers(1, 32 if tiny else 300)
+    sides = st.integers(1, 32 if tiny else 80 if implementation == "skinny" else 300)
     depths = st.integers(1, 10 if tiny else 200)
     shapes = contractions(sides | sides.map(lambda size: -(-size // 8) * 8), depths, 2**17)
 
     @seed(round_)
-    @settings(max_examples=4 if implementation == "cutlass" else 12)  # which compiles slowly
+    @settings(max_examples=4 if implementation in ("cutlass", "split") else 12)  # slow compiles
     @given(shapes, st.sampled_from(dtypes_of(implementation)))
     def check(contraction, dtype):
         check_einsum(implementation, *contraction, dtype)
@@ -121,19 +123,14 @@ def test_batches_past_a_grid_dimension(implementation, batch):
 )
 def test_accuracy_element_by_element(implementation, dtype, positive, precision):
     batch, side, k = (200, 31, 32) if implementation == "tiny" else (1, 72, 2000)
-    rng = np.random.default_rng(0)
-
-    def random(*shape):
-        real, imaginary = (rng.random if positive else rng.standard_normal)((2, *shape))
-        return (real + 1j * imaginary if "complex" in dtype else real).astype(jnp.dtype(dtype))
-
-    a, b = random(batch, side, k), random(batch, k, side)
+    a = gaussian((batch, side, k), dtype, 0, positive)
+    b = gaussian((batch, k, side), dtype, 1, positive)
     actual = widened(run_poisoned(matmul_on(implementation, precision=precision), a, b))
     exact = widened(a) @ widened(b)
     rounding = float(jnp.finfo(dtype).eps) / 2
     relative = k * (rounding if implementation == "half" else min(rounding, 2.0**-24))
-    if implementation in ("cublas", "cutlass") and dtype in ("float32", "complex64"):
-        relative += 0 if precision else 2.0**-9  # TF32, as in XLA
+    if implementation in ("cublas", "cutlass", "split") and dtype in ("float32", "complex64"):
+        relative += 0 if precision else 2.0**-9  # TF32's digits, as in XLA
     in_sum = relative * (abs(widened(a)) @ abs(widened(b)))
     assert (abs(actual - exact) <= in_sum + rounding * abs(exact)).all()
 
@@ -229,7 +226,7 @@ def test_a_bool_sum_is_an_or_however_many_are_true(implementation):
 @pytest.mark.parametrize("transposed", TRANSPOSES)
 def test_just_under_and_over_a_tile(implementation, transposed):
     for m, n, k in [(127, 129, 63), (129, 255, 65), (257, 127, 31), (120, 264, 72), (136, 248, 56)]:
-        check_matmul(implementation, (m, k), (k, n), "float16", transposed)
+        check_matmul(implementation, (m, k), (k, n), common_dtype(implementation), transposed)
 
 
 @each_implementation_and_dtype(("complex64", "complex128"))
@@ -276,7 +273,7 @@ def test_eight_bit_floats(implementation, dtype):
 )
 def test_huge_axes(implementation, subscripts, sizes):
     """The first operand repeats along x with a prime period, so NumPy need only do one period."""
-    period, dtype = 251, "float16"
+    period, dtype = 251, common_dtype(implementation)
     a_spec, b_spec, c_spec = subscripts.replace("->", ",").split(",")
     pattern = integers([period if axis == "x" else sizes[axis] for axis in a_spec], dtype)
     b = integers([sizes[axis] for axis in b_spec], dtype, 1)
@@ -292,7 +289,7 @@ def test_huge_axes(implementation, subscripts, sizes):
 
 @HUGE_ARRAYS
 @pytest.mark.heavy
-@each_implementation(other_than("host", "tiny"))
+@each_implementation(other_than("host", "tiny", "skinny"))
 def test_square_result_past_32_bit_indices(implementation):
-    a = jnp.ones((46341, 64), "float16")
+    a = jnp.ones((46341, 64), common_dtype(implementation))
     assert jax.jit(lambda c: (c == 64).all())(matmul_on(implementation)(a, a.T))

@@ -144,6 +144,8 @@ def test_a_traced_beta_of_zero_in_each_kind_of_kernel(implementation, dtype, sha
 def test_scaling_comes_before_rounding(implementation):
     if implementation == "half":
         pytest.skip("sums in float16 by design")
+    if implementation == "split":
+        pytest.skip("takes no 16-bit floats")
     a = np.full((16, 32), 256, "float16")
     assert (run_poisoned(gemm_on(implementation, alpha=2.0**-10, trans_b="T"), a, a) == 2048).all()
 
@@ -238,7 +240,7 @@ def test_other_transformations(transform):
 @each_route
 def test_a_donated_addend_is_updated_in_place(implementation):
     dtype = usual_dtype(implementation)
-    a, b, c = (jnp.ones(shape, dtype) for shape in ((2048, 32), (32, 1024), (2048, 1024)))
+    a, b, c = (jnp.ones(shape, dtype) for shape in ((256, 32), (32, 8192), (256, 8192)))
     address = c.unsafe_buffer_pointer()
     update = jax.jit(gemm_on(implementation, alpha=2, beta=3), donate_argnums=2)
     if implementation not in (None, "cublas"):  # whose workspace hides a copy of this size
@@ -250,7 +252,7 @@ def test_a_donated_addend_is_updated_in_place(implementation):
 
 @each_route
 def test_an_addend_that_is_still_in_use_is_not_overwritten(implementation):
-    side = 32 if implementation == "tiny" else 520
+    side = {"tiny": 32, "skinny": 250}.get(implementation, 520)
     x = np.sign(integers((3, side, side), "float32")).astype(jnp.dtype(usual_dtype(implementation)))
     gemm = gemm_on(implementation, beta=1)
     expected = (widened(x) @ widened(x) + widened(x)).astype(x.dtype)

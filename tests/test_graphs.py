@@ -11,6 +11,7 @@ from support import (
     INDEXING,
     KERNELS,
     assert_same,
+    common_dtype,
     each_implementation,
     exact,
     integers,
@@ -41,7 +42,7 @@ def test_a_new_process_captures_its_first_program(implementation):
         for batch in (1, 2):
             program = jax.jit(twice, compiler_options={IN_A_GRAPH!r})
             launches, captures = native.launch_count(), native.capture_count()
-            b = np.full((batch, 32, 32), 0.5, "float16")
+            b = np.full((batch, 32, 32), 0.5, {common_dtype(implementation)!r})
             for value in range(1, 7):
                 assert (np.asarray(program(np.full_like(b, value), b)) == 256 * value).all()
             print(native.capture_count() - captures, native.launch_count() - launches)
@@ -50,15 +51,15 @@ def test_a_new_process_captures_its_first_program(implementation):
     assert len(counts) == 2
     for captured, launched in counts:
         assert captured >= 2
-        assert launched <= captured + 2
+        assert launched <= captured + 2 * (5 if implementation == "split" else 1)  # its passes
 
 
 @each_implementation(KERNELS)
 def test_a_graph_replays_on_new_values_and_buffers(implementation):
     product = jax.jit(matmul_on(implementation), compiler_options=IN_A_GRAPH)
-    captures, kept = native.capture_count(), []
+    captures, kept, dtype = native.capture_count(), [], common_dtype(implementation)
     for seed in range(6):
-        a, b = integers((3, 24, 32), "float16", seed), integers((3, 32, 16), "float16", seed)
+        a, b = integers((3, 24, 32), dtype, seed), integers((3, 32, 16), dtype, seed)
         arrays = jnp.asarray(a), jnp.asarray(b)
         assert_same(product(*arrays), exact(a, b))
         if seed % 2:
@@ -109,7 +110,9 @@ def replays_correctly(function, reference, make_operands):
 @each_implementation(KERNELS)
 def test_a_graph_reads_alpha_and_beta_anew(implementation):
     def operands(seed):
-        matrices = (integers((3, 32, 32), "float16", 3 * seed + at) for at in range(3))
+        matrices = (
+            integers((3, 32, 32), common_dtype(implementation), 3 * seed + at) for at in range(3)
+        )
         return *matrices, np.float16(seed % 3), np.float16(1 - seed % 2)
 
     assert replays_correctly(

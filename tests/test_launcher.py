@@ -11,6 +11,7 @@ from support import (
     KERNELS,
     assert_same,
     dense_problem,
+    common_dtype,
     each_implementation,
     exact,
     integers,
@@ -48,7 +49,8 @@ def test_all_implementations_in_one_function(torch_comes):
         @jax.jit
         def each_in_turn(a, shift):
             for name in {KERNELS!r}:
-                a = jax_gemm.matmul(a, shift, implementation=name)
+                dtype = "float32" if name == "split" else "float16"
+                a = jax_gemm.matmul(a.astype(dtype), shift.astype(dtype), implementation=name)
             return a
 
         a = np.arange(32 * 32, dtype="float16").reshape(32, 32)
@@ -68,7 +70,8 @@ def test_all_implementations_in_one_function(torch_comes):
 def test_eight_threads_each_with_its_own_product(implementation, device):
     def work(thread):
         k = 32 - thread if implementation == "tiny" else 4096 + 8 * thread
-        a, b = integers((2, 24, k), "float16", thread), integers((2, k, 16), "float16", thread)
+        dtype = common_dtype(implementation)
+        a, b = integers((2, 24, k), dtype, thread), integers((2, k, 16), dtype, thread)
         with jax.default_device(device):
             results = [matmul_on(implementation)(a, b) for _ in range(20)]
         for result in results:
@@ -90,7 +93,7 @@ def test_a_kernel_is_loaded_once_and_serves_many_sizes():
 def test_every_gpu_runs_its_shard(implementation):
     gpus = jax.devices("cuda")
     mesh = jax.make_mesh((len(gpus),), ("x",), devices=gpus)
-    a = integers((4 * len(gpus), 16, 16), "float16")
+    a = integers((4 * len(gpus), 16, 16), common_dtype(implementation))
     with jax.set_mesh(mesh):
         shards = jax.device_put(a, jax.P("x"))
         product = jax.shard_map(matmul_on(implementation), out_specs=jax.P("x"))

@@ -23,6 +23,9 @@ def encoded(**changes):
     return recipe.encode_launch(dataclasses.replace(LAUNCH, **changes), CUBIN, BUFFERS)
 
 
+TWO_PASSES = recipe.encode_passes([LAUNCH] * 2, [CUBIN] * 2, BUFFERS)
+
+
 def words(data):
     return list(struct.unpack(f"<{len(data) // 8}q", data))
 
@@ -42,16 +45,45 @@ def test_format_of_version_one():
     native.check_recipe(encoded(), CUBIN, BUFFERS)
 
 
-def test_a_recipe_cut_anywhere_is_refused():
-    for length in range(len(encoded())):
+def test_format_of_version_two():
+    one = words(encoded())
+    assert words(TWO_PASSES) == [2, 2, *(17, len(one), *one) * 2]
+    native.check_recipe(TWO_PASSES, 2 * CUBIN, BUFFERS)
+
+
+@pytest.mark.parametrize(
+    ("data", "cubins"), [(encoded(), CUBIN), (TWO_PASSES, 2 * CUBIN)], ids="12"
+)
+def test_a_recipe_cut_anywhere_is_refused(data, cubins):
+    for length in range(len(data)):
         with pytest.raises(ValueError, match="the recipe ends before"):
-            native.check_recipe(encoded()[:length], CUBIN, BUFFERS)
+            native.check_recipe(data[:length], cubins, BUFFERS)
+
+
+@pytest.mark.parametrize(
+    ("cubins", "message"),
+    [
+        (CUBIN + CUBIN[:-1], "cubin size is 17, outside 0 to 16"),
+        (2 * CUBIN + b"!", "the cubins have 1 stray bytes"),
+        (CUBIN + CUBIN[::-1], "not an ELF image"),
+    ],
+    ids=["short", "long", "foreign"],
+)
+def test_each_pass_is_held_to_its_own_cubin(cubins, message):
+    with pytest.raises(ValueError, match=message):
+        native.check_recipe(TWO_PASSES, cubins, BUFFERS)
+
+
+def test_every_pass_must_describe_the_same_buffers():
+    other = recipe.encode_launch(LAUNCH, CUBIN, [BUFFERS[0], (11, 128)])
+    with pytest.raises(ValueError, match="buffer 1 has 64 bytes, but its recipe says 128"):
+        native.check_recipe(TWO_PASSES[: -len(other)] + other, 2 * CUBIN, BUFFERS)
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"\x02" + encoded()[1:], "format version 2, but this build reads 1. Upgrade"),
+        (b"\x03" + encoded()[1:], "format version 3, but this build reads up to 2. Upgrade"),
         (encoded() + bytes(8), "8 stray bytes"),
         (encoded(blocks=0), "block count is 0"),
         (encoded(blocks=2**31), "block count is 2147483648"),

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/batch.cuh"
+#include "common/mirror.cuh"
 #include "common/scaling.cuh"
 
 namespace jax_gemm {
@@ -12,7 +13,7 @@ namespace jax_gemm {
 using In = Config::In;
 using Out = Config::Out;
 
-enum class Pass : i64 { kFillTables, kSaveScaledAddend, kRestoreScaledAddend, kNarrow };
+enum class Pass : i64 { kFillTables, kSaveScaledAddend, kRestoreScaledAddend, kNarrow, kMirror };
 
 // A pass covers `rows` rows of each matrix. Wide matrices are dense but for their pitch.
 struct Layout {
@@ -41,7 +42,7 @@ inline void fill_tables(const Buffers& buffers, const Indices& indices, const La
   if constexpr (Config::kWide) {
     table[2 * layout.matrices] = wide + matrix * layout.rows * layout.wide_pitch;
   } else {
-    table[2 * layout.matrices] = buffers.c + pairs.c();
+    table[2 * layout.matrices] = buffers.c + layout.first_row.c + pairs.c();
   }
 }
 
@@ -62,6 +63,17 @@ void narrow_sums(const Buffers& buffers, const Layout& layout, const Scaling<Con
       if (column + lane < layout.n.size) buffers.c[offset] = scaling.finish(sums.at[lane], offset);
     }
   }
+}
+
+// One element of a Gram product. Items go through patches of 4 rows and 8 columns, so that both a
+// warp's reads and its mirrored writes come in runs.
+inline void mirror(const Buffers& buffers, const Layout& layout, u64 item) {
+  const u32 side = layout.m.size, across = ceil_div(side, 8u), down = ceil_div(side, 4u);
+  const u64 patch = item / 32, band = patch / across;
+  const int row = band % down * 4 + item % 32 / 8, column = patch % across * 8 + item % 8;
+  if (row >= side || column > row) return;
+  Out* matrix = buffers.c + locate<Config::kBatchAxes>(layout.batch, band / down).c;
+  store_mirrored(matrix, layout.m.c, row, column, matrix[row * layout.m.c + column]);
 }
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads)
@@ -90,6 +102,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
         break;
       case Pass::kNarrow:
         narrow_sums<Config::kWide>(buffers, layout, scaling, item);
+        break;
+      case Pass::kMirror:
+        mirror(buffers, layout, item);
     }
   }
 }

@@ -81,7 +81,7 @@ inline void scale_addend(Out* c, const Out* addend, float beta, GemmCoord size, 
 extern "C" __global__ void __launch_bounds__(Config::kThreads)
     jax_gemm_cutlass(In* a, In* b, Out* c, const ScalingOperands<Config::Out> scaling,
                      const Indices indices, const Loops loops) {
-  const TilePlace place = loops.grid.place();
+  const TilePlace place = loops.grid.place(blockIdx.x);
   const i64 row = place.row * Config::kTileM, column = place.column * Config::kTileN;
   const Pairs<Config> pairs(loops.batch, indices, place.matrix);
   a += pairs.a(0) + row * loops.m.a;

@@ -15,7 +15,7 @@ from rich.table import Table
 from jax_gemm.bench import timing
 from jax_gemm.bench.measure import Result, measure, prepare
 from jax_gemm.bench.workloads import FAMILIES, Workload
-from jax_gemm.implementations import hopper
+from jax_gemm.implementations import hopper_loop
 from jax_gemm.runtime import discovery
 
 
@@ -24,9 +24,9 @@ def _runnable(families: Sequence[str], progress: Console) -> list[tuple[str, Wor
     if not timing.on_gpu():
         progress.print("No GPU: shrunken rows run on `host`. The times say nothing of the kernels.")
         return list(dict.fromkeys((family, workload.shrunk()) for family, workload in rows))
-    if discovery.find_gpu().capability != hopper.CAPABILITY:
-        progress.print("Not a Hopper GPU: the rows for `hopper` are left out.")
-        return [row for row in rows if row[1].implementation != "hopper"]
+    if discovery.find_gpu().capability != hopper_loop.CAPABILITY:
+        progress.print("Not a Hopper GPU: the rows for `hopper` and `split` are left out.")
+        return [row for row in rows if row[1].implementation not in ("hopper", "split")]
     return rows
 
 

@@ -86,4 +86,5 @@ def plan(problem: Problem, device: Device) -> Plan:
     kind = "strided-batched" if problem.batch else "plain"
     if needs_tables(problem):
         kind = "pointer-array"
-    return Plan(BlasSteps(tuple(steps), steps.workspace_bytes, steps.scratch_bytes), kind, repacks)
+    call = BlasSteps(tuple(steps), steps.workspace_bytes, steps.scratch_bytes)
+    return Plan(call, kind, repacks, hermitian=True)

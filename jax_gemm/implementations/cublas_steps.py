@@ -27,6 +27,8 @@ _THREADS = 256
 _SCRATCH_ALIGNMENT_BYTES = 256
 _POINTER_BYTES = 8
 _LEAST_CHUNK_BYTES = 16 << 20
+GRAM_BANDS = 8
+_LEAST_BAND_ROWS = 512
 
 
 class _Pass(enum.IntEnum):
@@ -36,6 +38,7 @@ class _Pass(enum.IntEnum):
     SAVE_SCALED_ADDEND = 1
     RESTORE_SCALED_ADDEND = 2
     NARROW = 3
+    MIRROR = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,11 @@ class Steps:
         return problem.out_dtype != "int32" or bool(problem.scaling) or not aligned
 
     @property
+    def triangular(self) -> bool:
+        """Each band of rows stops at the diagonal, and a last pass fills in the rest."""
+        return self.problem.gram and not is_exact(self.problem.dtype)
+
+    @property
     def guarded(self) -> bool:
         scaling = self.problem.scaling
         return bool(scaling and scaling.alpha_may_be_zero) and not self.wide
@@ -71,6 +79,9 @@ class Steps:
     def chunk_rows(self) -> int:
         """The rows of each matrix in one cuBLAS call: wide sums take about the result's room."""
         rows = self.problem.m.size
+        if self.triangular:
+            bands = min(GRAM_BANDS, max(1, rows // _LEAST_BAND_ROWS))
+            return round_up(ceil_div(rows, bands), 128)
         if not self.wide:
             return rows
         room = max(_LEAST_CHUNK_BYTES, self.problem.bytes)
@@ -113,6 +124,11 @@ class Steps:
                 yield self._launch(_Pass.NARROW, self._wide_bytes(len(rows)) // 16, rows)
         if self.guarded:
             yield self._launch(_Pass.RESTORE_SCALED_ADDEND, elements)
+        if self.triangular:
+            side = problem.m.size
+            yield self._launch(
+                _Pass.MIRROR, problem.batch_size * round_up(side, 4) * round_up(side, 8)
+            )
 
     def _call(self, rows: range) -> BlasCall:
         problem = self.problem
@@ -120,7 +136,12 @@ class Steps:
         alpha, beta, *_ = problem.extra_positions if scaled else (0, 0)
         exact = is_exact(problem.dtype)
         return BlasCall(
-            (problem.n.size, len(rows), padded_k(problem), problem.batch_size),
+            (
+                rows.stop if self.triangular else problem.n.size,
+                len(rows),
+                padded_k(problem),
+                problem.batch_size,
+            ),
             "int8" if exact else problem.dtype,
             "int32" if exact else problem.out_dtype,
             tf32=problem.dtype in ("float32", "complex64") and not problem.highest,

@@ -3,14 +3,13 @@
 import math
 
 from jax_gemm.device import Device, gpu_refusal
-from jax_gemm.elements import HALF_FLOATS
+from jax_gemm.elements import CHUNK_BYTES, HALF_FLOATS
 from jax_gemm.implementations import arguments, staging
 from jax_gemm.implementations.source import kernel_source
 from jax_gemm.plan import Kernel, Launch, Plan, Words
 from jax_gemm.problem import UNIT_AXIS, Buffer, Problem
 
 _TILE_SIDE = 128
-_CHUNK_BYTES = 16
 _STAGE_DEPTH_BYTES = 64
 _SHARED_BYTES = 64 * 1024  # four stages, which every supported GPU can hold
 _BATCH_AXES = 3  # unused ones have size 1, so that shapes share their slow compiles
@@ -46,7 +45,7 @@ def _lines(problem: Problem, buffer: Buffer) -> tuple[bool, int, int]:
     assert leading is not None
     length = problem.k_size if k_major else outer.size
     strides = (axis.stride(buffer) for axis in problem.batch)
-    widest = _CHUNK_BYTES // problem.element_bytes(buffer)
+    widest = CHUNK_BYTES // problem.element_bytes(buffer)
     return k_major, leading, widest if math.gcd(length, leading, *strides) % widest == 0 else 1
 
 

@@ -25,4 +25,4 @@ def advantage(problem: Problem, device: Device) -> str | None:
 def plan(problem: Problem, device: Device) -> Plan:
     problem = problem.with_row_major_result()
     tile = simt.best_tile(problem, device, TILES)
-    return simt.plan_tile(problem, device, tile, "half", "PackedHalfArithmetic", word_columns=2)
+    return simt.plan_tile(problem, device, tile, "half", simt.Arithmetic("PackedHalfArithmetic", 2))

@@ -4,24 +4,19 @@ from collections.abc import Mapping
 
 from jax_gemm.device import Device
 from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS
-from jax_gemm.implementations import arguments, xla_speed
+from jax_gemm.implementations import arguments, hopper_loop, xla_speed
 from jax_gemm.implementations import hopper_layout as layout
 from jax_gemm.implementations.hopper_tiling import BOX_SIDE, WARP_ROWS, Tiling, best_tiling
 from jax_gemm.implementations.source import kernel_source
-from jax_gemm.implementations.wgmma import wgmma_struct
-from jax_gemm.plan import Kernel, Launch, Plan, Pointer, Repack, TensorMap, Words
-from jax_gemm.problem import BUFFERS, Buffer, Problem
+from jax_gemm.plan import Plan, Pointer, Repack, Words
+from jax_gemm.problem import BUFFERS, Problem
 
-CAPABILITY = 90  # exactly: later architectures dropped wgmma
-
-_THREADS = 3 * 128
-_CYCLES_A_SECOND = 1.7e9
 _REPACKED_BYTES_A_SECOND = 0.5e12
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
-    if device.capability != CAPABILITY:
-        return f"it needs a Hopper GPU (sm_90), not {device.name}"
+    if cause := hopper_loop.refusal(device):
+        return cause
     if problem.dtype not in (*HALF_FLOATS, *BYTE_TYPES):
         return f"it takes 16-bit floats, 8-bit integers and bools, not {problem.dtype}"
     if problem.indexing:
@@ -38,7 +33,9 @@ def advantage(problem: Problem, device: Device) -> str | None:
     staged, repacks = layout.stage(problem)
     tiling = best_tiling(staged, device, layout.is_mappable(staged, "c"))
     copied = sum(staged.buffer_bytes(x) for x in BUFFERS if staged.position(x) in repacks)
-    seconds = xla_speed.LAUNCH_SECONDS * (1 + len(repacks)) + tiling.cycles / _CYCLES_A_SECOND
+    seconds = (
+        xla_speed.LAUNCH_SECONDS * (1 + len(repacks)) + tiling.cycles / hopper_loop.CYCLES_A_SECOND
+    )
     if xla_speed.is_slower_than(seconds + copied / _REPACKED_BYTES_A_SECOND, problem, device):
         return "XLA does not use the tensor cores for these integer types"
     return None
@@ -79,66 +76,25 @@ def plan(problem: Problem, device: Device) -> Plan:
 
 
 def plan_tiling(tiling: Tiling, repacks: Mapping[int, Repack]) -> Plan:
-    problem = tiling.problem
-    batch = problem.batch[::-1]
-    unused = layout.MAX_BATCH_AXES - len(batch)
-
-    result: TensorMap | Pointer = Pointer(problem.position("c"))
-    if tiling.aligned_result:
-        result = layout.tensor_map(problem, "c", WARP_ROWS)
-    strides = (problem.m.c, *(axis.c for axis in batch), *[0] * unused)
-    grid = (tiling.cluster_tiles, tiling.rows, tiling.columns, tiling.band_rows, tiling.k_blocks)
-
-    launch = Launch(
-        Kernel(_source(tiling), "sm_90a"),
-        tiling.device.capability,
+    problem, aligned = tiling.problem, tiling.aligned_result
+    batch_strides = [axis.c for axis in problem.batch[::-1]]
+    batch_strides += [0] * (layout.MAX_BATCH_AXES - len(batch_strides))
+    config = {
+        **hopper_loop.config(tiling),
+        "kAlignedRows": aligned,
+        "kAlignedPairs": aligned and problem.n.size % 2 == 0 and problem.element_bytes("c") > 1,
+    }
+    preamble = f"#define ALIGNED_RESULT {int(aligned)}\n{hopper_loop.preamble(tiling)}"
+    launch = hopper_loop.launch(
+        tiling,
+        kernel_source("hopper.cuh", problem, config, preamble),
         (
             layout.tensor_map(problem, "a", BOX_SIDE),
             layout.tensor_map(problem, "b", BOX_SIDE),
-            result,
-            Words((problem.m.size, problem.n.size, *strides)),
+            *([layout.tensor_map(problem, "c", WARP_ROWS)] if aligned else []),
+            Pointer(problem.position("c")),
+            Words((problem.m.size, problem.n.size, problem.m.c, *batch_strides)),
             arguments.scaling_operands(problem),
-            Words((*grid, *(axis.size for axis in batch), *[1] * unused)),
         ),
-        blocks=tiling.clusters * tiling.cluster,
-        threads=_THREADS,
-        cluster=tiling.cluster,
-        shared_bytes=tiling.shared_bytes,
     )
-    turns = " in ping-pong" if tiling.ping_pong else ""
-    summary = (
-        f"{tiling.tile_m}x{tiling.tile_n} tiles{turns}, {tiling.stages} stages, "
-        f"{tiling.cluster_m}x{tiling.cluster_n} clusters"
-    )
-    return Plan(launch, summary, repacks)
-
-
-def _source(tiling: Tiling) -> str:
-    problem = tiling.problem
-    a_k_major, b_k_major = layout.is_k_major(problem, "a"), layout.is_k_major(problem, "b")
-
-    def batch_mask(buffer: Buffer) -> int:
-        return sum(1 << bit for bit, axis in enumerate(problem.batch[::-1]) if axis.stride(buffer))
-
-    config: dict[str, int | str] = {
-        "kTileM": tiling.tile_m,
-        "kTileN": tiling.tile_n,
-        "kPingPong": tiling.ping_pong,
-        "kStages": tiling.stages,
-        "kClusterM": tiling.cluster_m,
-        "kClusterN": tiling.cluster_n,
-        "kSharedBytes": tiling.shared_bytes,
-        "kAlignedPairs": tiling.aligned_result
-        and problem.n.size % 2 == 0
-        and problem.element_bytes("c") > 1,
-        "kAKMajor": a_k_major,
-        "kBKMajor": b_k_major,
-        "kBatchAxes": len(problem.batch),
-        "kABatchMask": batch_mask("a"),
-        "kBBatchMask": batch_mask("b"),
-        "Wgmma": "TileWgmma",
-    }
-    preamble = f"#define ALIGNED_RESULT {int(tiling.aligned_result)}\n" + wgmma_struct(
-        problem.dtype, tiling.tile_n, a_k_major, b_k_major
-    )
-    return kernel_source("hopper.cuh", problem, config, preamble)
+    return Plan(launch, str(tiling), repacks, hermitian=True)

@@ -1,6 +1,7 @@
 """Lists the tilings of the Hopper main loop, scores them, and derives the rest from the best."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 
@@ -39,16 +40,25 @@ class Tiling:
     ping_pong: bool
     cluster_m: int
     cluster_n: int
+    parts: int = 1  # of each operand, whose products are summed
+    warp_bytes: int | None = None  # of scratch, for an epilogue other than the plain ones
+
+    def __str__(self) -> str:
+        turns = " in ping-pong" if self.ping_pong else ""
+        return (
+            f"{self.tile_m}x{self.tile_n} tiles{turns}, {self.stages} stages, "
+            f"{self.cluster_m}x{self.cluster_n} clusters"
+        )
 
     @property
     def is_legal(self) -> bool:
         # The copy engine stores whole lines, which must not reach into the next tile.
         if self.aligned_result and self.tile_n * self.problem.element_bytes("c") < _LINE_BYTES:
             return False
-        # Scaling, and staging single bytes, take more registers than the largest tiles leave.
+        # Scaling, mirroring and staging single bytes take registers that the largest tiles lack.
         stages_bytes = self.aligned_result and self.problem.element_bytes("c") == 1
         sums = self.tile_m * self.tile_n // (128 if self.ping_pong else 256)
-        return sums <= 128 or not (self.problem.scaling or stages_bytes)
+        return sums <= 128 or not (self.problem.scaling or self.problem.gram or stages_bytes)
 
     @property
     def cluster(self) -> int:
@@ -62,9 +72,16 @@ class Tiling:
     def columns(self) -> int:
         return ceil_div(self.problem.n.size, self.tile_n * self.cluster_n)
 
+    @functools.cached_property
+    def matrix_tiles(self) -> int:
+        """A Gram product leaves out those above the diagonal."""
+        width, height = self.tile_n * self.cluster_n, self.tile_m * self.cluster_m
+        above = (column * width // height for column in range(self.columns * self.problem.gram))
+        return self.rows * self.columns - sum(above)
+
     @property
     def cluster_tiles(self) -> int:
-        return self.problem.batch_size * self.rows * self.columns
+        return self.problem.batch_size * self.matrix_tiles
 
     @property
     def clusters(self) -> int:
@@ -82,13 +99,14 @@ class Tiling:
 
     @property
     def _stage_bytes(self) -> int:
-        return ceil_div(self.tile_m + self.tile_n, BOX_SIDE) * _BOX_BYTES + _BARRIER_BYTES
+        boxes = self.parts * ceil_div(self.tile_m + self.tile_n, BOX_SIDE)
+        return boxes * _BOX_BYTES + _BARRIER_BYTES
 
     @property
     def _scratch_bytes(self) -> int:
         unaligned = 8 * (512 + max(16, 8 * self.problem.element_bytes("c")))
         per_warp = 2 * WARP_ROWS * _LINE_BYTES if self.aligned_result else unaligned
-        return _CONSUMER_WARPS * per_warp + _BARRIER_BYTES
+        return _CONSUMER_WARPS * (self.warp_bytes or per_warp) + _BARRIER_BYTES
 
     @property
     def stages(self) -> int:
@@ -114,10 +132,13 @@ class Tiling:
         boxed_n = round_up(self.tile_n, BOX_SIDE)
         lines = self._lines_fetched("a", self.tile_m, self.cluster_n)
         lines += self._lines_fetched("b", self.tile_n, self.cluster_m)
-        multiply = self.tile_m * self.tile_n * BOX_SIDE / _PRODUCTS_PER_CYCLE
+        lines *= self.parts
+        products = self.parts * (self.parts + 1) // 2
+        multiply = products * self.tile_m * self.tile_n * BOX_SIDE / _PRODUCTS_PER_CYCLE
         k_block = _soft_max(multiply, 2 * lines, power=4) + 0.2 * (self.tile_m + boxed_n)
         # An unaligned row takes as long to store whatever its length.
         epilogue = self.tile_m * (0.055 * boxed_n if self.aligned_result else 27)
+        epilogue *= 3 if self.problem.gram else 1
         # Ping-pong hides most of each epilogue but the last.
         each_tile, once = (0.25 * epilogue, epilogue) if self.ping_pong else (epilogue, 0)
         if self.cluster > 1:  # its blocks hold each other up

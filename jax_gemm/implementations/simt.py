@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_gemm.device import Device, gpu_refusal
-from jax_gemm.elements import is_exact
+from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, is_exact
 from jax_gemm.implementations import arguments, xla_speed
 from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.plan import Kernel, Launch, Plan, Words
 from jax_gemm.problem import UNIT_AXIS, Axis, Buffer, Problem, ceil_div, round_up, total_size
-
-_CHUNK_BYTES = 16
 
 
 class Tile(NamedTuple):
@@ -27,6 +25,13 @@ class Tile(NamedTuple):
     def threads(self) -> int:
         return self.m * self.n // (self.thread_rows * self.thread_columns)
 
+
+class Arithmetic(NamedTuple):
+    name: str  # in ffi/kernels/simt/arithmetic.cuh
+    word_columns: int  # of b, that one register holds
+
+
+PLAIN = Arithmetic("PlainArithmetic<In>", 1)
 
 # By the bytes of one sum.
 TILES = {
@@ -48,7 +53,7 @@ _SORT_SECONDS = 80e-6
 
 
 def _word_bytes(problem: Problem) -> int:
-    return max(4, problem.element_bytes("a"))
+    return max(4, ELEMENTS[problem.dtype].bytes)
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -73,7 +78,7 @@ def advantage(problem: Problem, device: Device) -> str | None:
 
 def _seconds(problem: Problem, device: Device) -> float:
     problem = problem.with_row_major_result()
-    tile = best_tile(problem, device, TILES[_word_bytes(problem)])
+    tile = plain_tile(problem, device)
     rate = _RATES.get(problem.dtype, _INTEGER_RATE if is_exact(problem.dtype) else _FLOAT_RATE)
     at_once = tile.resident_blocks * device.multiprocessors
     waves = ceil_div(arguments.tile_count(problem, tile.m, tile.n), at_once)
@@ -87,8 +92,11 @@ def _seconds(problem: Problem, device: Device) -> float:
 
 def plan(problem: Problem, device: Device) -> Plan:
     problem = problem.with_row_major_result()
-    tile = best_tile(problem, device, TILES[_word_bytes(problem)])
-    return plan_tile(problem, device, tile, "simt", "PlainArithmetic<In>")
+    return plan_tile(problem, device, plain_tile(problem, device), "simt")
+
+
+def plain_tile(problem: Problem, device: Device) -> Tile:
+    return best_tile(problem, device, TILES[_word_bytes(problem)])
 
 
 def _padded_products(problem: Problem, device: Device, tile: Tile) -> float:
@@ -117,6 +125,7 @@ def _layout(problem: Problem, buffer: Buffer, k: Axis, tile: Tile, widest: int) 
     k_major = outer.size == 1 or 0 < k.stride(buffer) < outer.stride(buffer)
     widest = min(widest, side * tile.k // tile.threads)
     return {
+        "Stored": ELEMENTS[problem.dtype_of(buffer)].kernel_type,
         "kKMajor": k_major,
         "kVector": _vector(problem, buffer, k if k_major else outer, widest),
         "kConjugated": problem.is_conjugated(buffer),
@@ -124,13 +133,31 @@ def _layout(problem: Problem, buffer: Buffer, k: Axis, tile: Tile, widest: int) 
 
 
 def plan_tile(
-    problem: Problem, device: Device, tile: Tile, name: str, arithmetic: str, word_columns: int = 1
+    problem: Problem, device: Device, tile: Tile, name: str, arithmetic: Arithmetic = PLAIN
 ) -> Plan:
-    """`word_columns` is the columns of b that one register holds."""
+    call = launch(
+        problem, device, tile, "simt.cuh", {}, f"#define KERNEL_NAME jax_gemm_{name}", arithmetic
+    )
+    summary = f"{tile.m}x{tile.n} tiles, {tile.thread_rows}x{tile.thread_columns} a thread"
+    return Plan(call, summary, hermitian=True)
+
+
+def launch(
+    problem: Problem,
+    device: Device,
+    tile: Tile,
+    header: str,
+    more_config: Fields,
+    preamble: str = "",
+    arithmetic: Arithmetic = PLAIN,
+) -> Launch:
+    """Of a kernel that takes multiply_tile's arguments, with a block for each tile."""
+    word_columns = arithmetic.word_columns
     *outer_summed, k = sorted(problem.k, key=lambda axis: axis.size)
-    words = _CHUNK_BYTES // _word_bytes(problem)
-    stored = min(words * word_columns, _CHUNK_BYTES // problem.element_bytes("c"))
+    words = CHUNK_BYTES // _word_bytes(problem)
+    stored = min(words * word_columns, CHUNK_BYTES // problem.element_bytes("c"))
     config: Fields = {
+        **more_config,
         "kTileM": tile.m,
         "kTileN": tile.n,
         "kTileK": tile.k,
@@ -140,19 +167,19 @@ def plan_tile(
         "kResidentBlocks": tile.resident_blocks,
         "kBatchAxes": len(problem.batch_loops),
         "kOuterSummedAxes": len(outer_summed),
-        "kResultVector": _vector(problem, "c", problem.n, stored),
+        "kResultVector": _vector(problem, "c", problem.n, 1 if problem.gram else stored),
         "A": _layout(problem, "a", k, tile, words),
         "B": _layout(problem, "b", k, tile, words * word_columns),
     }
-    preamble = f"#define KERNEL_NAME jax_gemm_{name}\n#define ARITHMETIC {arithmetic}"
+    preamble += f"\n#define ARITHMETIC {arithmetic.name}"
     loops = (
         *arguments.tile_grid(problem, tile.m, tile.n),
         *arguments.axis_words([problem.m, problem.n, k]),
         total_size(outer_summed),
         *arguments.axis_words([*problem.batch_loops, *(outer_summed or [UNIT_AXIS])]),
     )
-    launch = Launch(
-        Kernel(kernel_source("simt.cuh", problem, config, preamble), f"sm_{device.capability}"),
+    return Launch(
+        Kernel(kernel_source(header, problem, config, preamble), f"sm_{device.capability}"),
         device.capability,
         (
             *arguments.matrix_pointers(problem),
@@ -162,7 +189,4 @@ def plan_tile(
         ),
         blocks=arguments.tile_count(problem, tile.m, tile.n),
         threads=tile.threads,
-    )
-    return Plan(
-        launch, f"{tile.m}x{tile.n} tiles, {tile.thread_rows}x{tile.thread_columns} a thread"
     )

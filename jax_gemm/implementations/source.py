@@ -24,10 +24,11 @@ def _struct(name: str, fields: Fields) -> str:
 
 
 def kernel_source(header: str, problem: Problem, config: Fields, preamble: str = "") -> str:
-    """`header`, configured with `config`, the problem's types, and its scaling and indexing."""
+    """`header`, configured with `config`, the problem's types, and what kind it is."""
     common: Fields = {
         "In": ELEMENTS[problem.dtype].kernel_type,
         "Out": ELEMENTS[problem.out_dtype].kernel_type,
+        "kGram": problem.gram,
         "kScaled": bool(problem.scaling),
         "kHasAddend": bool(problem.scaling and problem.scaling.has_addend),
         "kIndexed": bool(problem.indexing),

@@ -60,7 +60,7 @@ def leading_dimension(problem: Problem, buffer: Buffer, k_major: bool = False) -
     return across.stride(buffer) if across.size > 1 else along.size
 
 
-def _line_pitch(length: int, size: int) -> int:
+def line_pitch(length: int, size: int) -> int:
     """Lines that start on a cache line load faster, which is worth a little padding."""
     alignment = _CACHE_LINE_BYTES if length * size >= 8 * _CACHE_LINE_BYTES else _ALIGNMENT_BYTES
     return round_up(length, alignment // size)
@@ -80,7 +80,7 @@ def _lines(
     elif not k_innermost:
         options.reverse()
     size = problem.element_bytes(buffer)
-    pitched = [(lines, line, _line_pitch(total_size(line), size)) for lines, line in options]
+    pitched = [(lines, line, line_pitch(total_size(line), size)) for lines, line in options]
     # Keep the orientation, unless padding its lines would more than double them.
     return min(pitched, key=lambda option: max(2, option[2] / total_size(option[1])))
 

@@ -133,4 +133,8 @@ def plan_tiling(problem: Problem, device: Device, tiling: Tiling, matrices: int)
         shared_bytes=tiling.shared_bytes(matrices),
     )
     units = "tensor cores" if tiling.tensor_cores else "register tiles"
-    return Plan(launch, f"{matrices} matrices a block, on {units}")
+    return Plan(
+        launch,
+        f"{matrices} matrices a block, on {units}",
+        hermitian=not problem.dtype.startswith("complex"),
+    )

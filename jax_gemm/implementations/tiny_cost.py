@@ -8,8 +8,9 @@ to Hopper timings across sizes, types and tilings.
 import dataclasses
 import math
 
+from jax_gemm.implementations.banks import WARP
 from jax_gemm.implementations.source import Fields
-from jax_gemm.implementations.tiny_runs import WARP, Run
+from jax_gemm.implementations.tiny_runs import Run
 from jax_gemm.problem import ceil_div, round_up
 
 Runs = tuple[Run, Run, Run]

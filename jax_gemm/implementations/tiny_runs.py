@@ -7,12 +7,11 @@ from typing import Self
 
 import numpy as np
 
+from jax_gemm.elements import CHUNK_BYTES
+from jax_gemm.implementations import banks
 from jax_gemm.implementations.source import Fields
 from jax_gemm.problem import Axis, Buffer, Problem, ceil_div, round_up, total_size, walk
 
-CHUNK_BYTES = 16
-WARP = 32
-_BANKS = 32
 # A copy whose target is padded more often than once a cache line loses up to a sixth of its speed.
 _LEAST_PAD_PERIOD_BYTES = 128
 
@@ -92,15 +91,7 @@ class Run:
 
     def wavefronts(self, offsets: np.ndarray, vector: int) -> float:
         """The mean passes over the banks for warps that each access `offsets`, 32 to a row."""
-        unit = max(4, vector * self.element_bytes)
-        # A wide access is served to half or a quarter of the warp at a time.
-        together = _BANKS * 4 // unit
-        units = np.sort((offsets * self.element_bytes // unit).reshape(-1, together), axis=1)
-        distinct = np.ones(units.shape, bool)
-        distinct[:, 1:] = units[:, 1:] != units[:, :-1]
-        slots = units % together + together * np.arange(len(units))[:, None]
-        per_bank = np.bincount(slots[distinct], minlength=units.size).reshape(units.shape)
-        return float(per_bank.max(axis=1).sum()) * WARP / offsets.size
+        return banks.wavefronts(offsets * self.element_bytes, vector * self.element_bytes)
 
     def best_padding(self, cost: Callable[[Self], float]) -> tuple[Self, float]:
         """The padding with the least `cost`, where the space that it takes counts against it."""

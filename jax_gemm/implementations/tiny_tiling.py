@@ -9,8 +9,9 @@ import numpy as np
 
 from jax_gemm.device import Device
 from jax_gemm.elements import HALF_FLOATS
+from jax_gemm.implementations.banks import WARP
 from jax_gemm.implementations.tiny_cost import Runs, Tiling
-from jax_gemm.implementations.tiny_runs import WARP, Run, runs_of
+from jax_gemm.implementations.tiny_runs import Run, runs_of
 from jax_gemm.problem import Problem, ceil_div
 
 _MAX_SUM_REGISTERS = 64

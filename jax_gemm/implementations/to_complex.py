@@ -1,13 +1,13 @@
 """The launch that interleaves real and imaginary parts."""
 
 from jax_gemm.device import Device
+from jax_gemm.elements import CHUNK_BYTES
 from jax_gemm.implementations.source import configured
 from jax_gemm.plan import Kernel, Launch, Plan, Pointer, Words
 from jax_gemm.problem import ceil_div
 
 _THREADS = 256
 _CHUNKS_A_THREAD = 2
-_CHUNK_BYTES = 16
 
 
 def plan(count: int, part_bytes: int, device: Device) -> Plan:
@@ -20,7 +20,7 @@ def plan(count: int, part_bytes: int, device: Device) -> Plan:
         Kernel(configured("to_complex.cuh", config), f"sm_{device.capability}"),
         device.capability,
         (Pointer(0), Pointer(1), Pointer(2), Words((count,))),
-        blocks=ceil_div(2 * count * part_bytes, _THREADS * _CHUNKS_A_THREAD * _CHUNK_BYTES),
+        blocks=ceil_div(2 * count * part_bytes, _THREADS * _CHUNKS_A_THREAD * CHUNK_BYTES),
         threads=_THREADS,
     )
     return Plan(launch, "16-byte stores")

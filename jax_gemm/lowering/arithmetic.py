@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_gemm.elements import BYTE_TYPES, ELEMENTS, HALF_FLOATS
+from jax_gemm.elements import BYTE_TYPES, ELEMENTS, HALF_FLOATS, REAL_PARTS
 
 # The presets that our kernels satisfy, and the operand type of each.
 _PRESET_OPERANDS = {
@@ -28,10 +28,11 @@ class Arithmetic(NamedTuple):
     operands: str
     result: str
 
-    def to_operand(self, array: jax.Array) -> jax.Array:
-        if self.rounded_to is not None:
-            array = convert(array, self.rounded_to)
-        return convert(array, self.operands)
+    def to_operand(self, array: jax.Array, stays_real: bool) -> jax.Array:
+        for dtype in (self.rounded_to, jnp.dtype(self.operands)):
+            if dtype is not None:
+                array = convert(array, REAL_PARTS.get(dtype.name, dtype) if stays_real else dtype)
+        return array
 
 
 def convert(array: jax.Array, dtype: Any) -> jax.Array:

@@ -40,7 +40,7 @@ def lower_product(
             view_of(operands[0], lhs.shape, lhs_batch),
             view_of(operands[1], rhs.shape, rhs_batch),
         )
-        axes = _axes(lhs.shape, rhs.shape, out.shape, views, params)
+        axes = product_axes(lhs.shape, rhs.shape, out.shape, views, params)
         problem = Problem.from_axes(axes, arithmetic.operands, arithmetic.result)
         problem = dataclasses.replace(problem, scaling=scaling)
         return route.Native(problem, views, functools.partial(_scaling_operands, arithmetic))
@@ -59,7 +59,7 @@ def _scaling_operands(arithmetic: Arithmetic, *extras: jax.Array) -> list[jax.Ar
     ]
 
 
-def _axes(
+def product_axes(
     lhs_shape: Sequence[int],
     rhs_shape: Sequence[int],
     out_shape: Sequence[int],

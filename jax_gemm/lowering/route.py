@@ -15,6 +15,7 @@ from jax_gemm import _compat, planner
 from jax_gemm.device import CPU, Device
 from jax_gemm.lowering.arithmetic import Arithmetic, choose_arithmetic, convert, is_highest
 from jax_gemm.lowering.views import View
+from jax_gemm.plan import Plan
 from jax_gemm.planner import Choice, Request
 from jax_gemm.problem import Problem
 from jax_gemm.runtime import compiler, discovery, extension
@@ -34,6 +35,7 @@ class Native(NamedTuple):
     problem: Problem
     views: Sequence[View]  # of the first two operands
     extras: Callable[..., list[jax.Array]]  # the call's other operands, from the primitive's
+    finish: Callable[[Plan, jax.Array], jax.Array] = lambda _, result: result
 
 
 _decisions: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar(
@@ -94,15 +96,16 @@ def lower(
 
     native = as_native(arithmetic)
     problem = _with_arithmetic(native, (lhs, rhs, out), precision)
-    name, _, plan = choice = planner.choose(problem, device, request)
+    name, _, plan, real = choice = planner.choose(problem, device, request)
     _record(product, choice)
     if plan is None or is_dry_run():
         return on_xla()
 
     def run(a: jax.Array, b: jax.Array, *rest: jax.Array) -> jax.Array:
-        inputs = [*map(arithmetic.to_operand, (a, b)), *native.extras(*rest)]
+        inputs = [*map(arithmetic.to_operand, (a, b), real), *native.extras(*rest)]
         result = jax.ShapeDtypeStruct(out.shape, jnp.dtype(arithmetic.result))
-        return convert(run_plan(name, plan, inputs, result, problem.scaling), out.dtype)
+        computed = run_plan(name, plan, inputs, result, problem.scaling)
+        return convert(native.finish(plan, computed), out.dtype)
 
     values = [*(view.source for view in native.views), *operands[2:]]
     shapes = [*(view.source_shape for view in native.views), *(x.shape for x in ctx.avals_in[2:])]
@@ -122,8 +125,10 @@ def _with_arithmetic(native: Native, avals: Sequence[Any], precision: Any) -> Pr
     is_complex = problem.dtype.startswith("complex")
     first, second = (view.conjugated and is_complex for view in native.views)
     types = [aval.dtype.name for aval in avals]
+    real = [is_complex and not name.startswith("complex") for name in types[:2]]
     return dataclasses.replace(
         problem,
+        real=(real[0] and not real[1], real[1] and not real[0]),
         highest=is_highest(precision),
         converted=types != [problem.dtype, problem.dtype, problem.out_dtype],
         conjugated=(first, second),

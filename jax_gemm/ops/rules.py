@@ -15,11 +15,16 @@ Rule = Callable[..., Any]
 
 
 def define_rules(
-    primitive: core.Primitive, *, abstract_eval: Rule, batch: Rule, transpose: Rule, lower: Rule
+    primitive: core.Primitive,
+    *,
+    abstract_eval: Rule,
+    batch: Rule,
+    lower: Rule,
+    transpose: Rule | None = None,
 ) -> None:
     """All but the JVP, which is given either whole or for each operand.
 
-    `batch` is called only if some operand is mapped.
+    `batch` is called only if some operand is mapped. Only a linear primitive has a `transpose`.
     """
 
     def batch_if_mapped(
@@ -32,7 +37,8 @@ def define_rules(
     primitive.def_abstract_eval(abstract_eval)
     primitive.def_impl(eager_rule(primitive))
     _compat.register_batching_rule(primitive, batch_if_mapped)
-    ad.primitive_transposes[primitive] = transpose
+    if transpose is not None:
+        ad.primitive_transposes[primitive] = transpose
     # A cached rule would not see the operations that made its operands.
     mlir.register_lowering(primitive, lower, cacheable=False)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemm.elements import ELEMENTS
-from jax_gemm.plan import BlasSteps, HostLoops, Launch, Plan, Repack
+from jax_gemm.plan import BlasSteps, Call, HostLoops, Launch, Passes, Plan, Repack
 from jax_gemm.problem import Scaling
 from jax_gemm.runtime import compiler, recipe
 from jax_gemm.runtime.extension import target_name
@@ -36,11 +36,11 @@ def run_plan(
     # cuBLAS reads its addend from the result's buffer and nowhere else.
     aliases = {ADDEND: 0} if has_addend and (in_place or isinstance(plan.call, BlasSteps)) else {}
     if repack is None:
-        return _call(name, plan.call, operands, result, aliases)
+        return make_call(name, plan.call, operands, result, aliases)[0]
     lines = jax.ShapeDtypeStruct(
         (result.size // repack.line_length, repack.line_length), result.dtype
     )
-    packed = _call(name, plan.call, operands, lines, aliases)
+    packed = make_call(name, plan.call, operands, lines, aliases)[0]
     packed = packed.reshape([repack.shape[axis] for axis in repack.permutation])
     return lax.transpose(packed, np.argsort(repack.permutation).tolist()).reshape(result.shape)
 
@@ -56,25 +56,34 @@ def _buffer_type(array: jax.Array | jax.ShapeDtypeStruct) -> tuple[int, int]:
     return element.xla_type, element.bytes * math.prod(array.shape)
 
 
-def _call(
+def _scratch(call: Call) -> tuple[int, ...]:
+    if isinstance(call, BlasSteps):
+        return (call.scratch_bytes,)
+    return call.scratch_bytes if isinstance(call, Passes) else ()
+
+
+def make_call(
     name: str,
-    call: Launch | HostLoops | BlasSteps,
+    call: Call,
     operands: Sequence[jax.Array],
     result: jax.ShapeDtypeStruct,
     aliases: dict[int, int],
-) -> jax.Array:
-    results = [result]
-    if isinstance(call, BlasSteps):
-        results.append(jax.ShapeDtypeStruct((call.scratch_bytes,), np.uint8))
+) -> Sequence[jax.Array]:
+    """Returns the result, and then any scratch."""
+    results = [result, *(jax.ShapeDtypeStruct((size,), np.uint8) for size in _scratch(call))]
     buffers = [*map(_buffer_type, operands), *map(_buffer_type, results)]
     if isinstance(call, HostLoops):
         attributes = {"recipe": recipe.encode_host_loops(call)}
     elif isinstance(call, Launch):
         cubin = compiler.cubin(call.kernel)
         attributes = {"recipe": recipe.encode_launch(call, cubin, buffers), "cubin": cubin}
+    elif isinstance(call, Passes):
+        cubins = [compiler.cubin(launch.kernel) for launch in call.launches]
+        encoded = recipe.encode_passes(call.launches, cubins, buffers)
+        attributes = {"recipe": encoded, "cubin": b"".join(cubins)}
     else:
         helpers = [step.kernel for step in call.steps if isinstance(step, Launch)]
         cubin = compiler.cubin(helpers[0]) if helpers else b""
         attributes = {"recipe": recipe.encode_blas_steps(call, cubin, buffers), "cubin": cubin}
     function = jax.ffi.ffi_call(target_name(name), results, input_output_aliases=aliases)
-    return function(*operands, **attributes)[0]
+    return function(*operands, **attributes)

@@ -9,6 +9,7 @@ from jax_gemm.elements import ELEMENTS
 from jax_gemm.plan import Argument, BlasCall, BlasSteps, HostLoops, Launch, Pointer, Pointers, Words
 
 _LAUNCH_VERSION = 1
+_PASSES_VERSION = 2
 _HOST_VERSION = 1
 _CUBLAS_VERSION = 1
 _NO_BUFFER = -1
@@ -49,6 +50,16 @@ def encode_launch(launch: Launch, cubin: bytes, buffers: Sequence[tuple[int, int
         len(launch.arguments),
         *itertools.chain(*map(_argument_words, launch.arguments)),
     )
+
+
+def encode_passes(
+    launches: Sequence[Launch], cubins: Sequence[bytes], buffers: Sequence[tuple[int, int]]
+) -> bytes:
+    def encode_pass(launch: Launch, cubin: bytes) -> bytes:
+        encoded = encode_launch(launch, cubin, buffers)
+        return _pack(len(cubin), len(encoded) // 8) + encoded
+
+    return _pack(_PASSES_VERSION, len(launches)) + b"".join(map(encode_pass, launches, cubins))
 
 
 def _blas_call_words(call: BlasCall) -> Iterator[int]:

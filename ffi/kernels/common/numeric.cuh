@@ -38,6 +38,11 @@ template <class A>
 constexpr bool kSame<A, A> = true;
 
 template <class T>
+constexpr bool kIsComplex = false;
+template <class T>
+constexpr bool kIsComplex<Complex<T>> = true;
+
+template <class T>
 constexpr T ceil_div(T value, T divisor) {
   return (value + divisor - 1) / divisor;
 }
@@ -88,6 +93,19 @@ u32 narrow_packed(float first, float second) {
   return bits;
 }
 
+// To global memory in one instruction. Left to itself, the compiler splits some such stores.
+template <class T>
+void store_whole(T* address, T value) {
+  if constexpr (sizeof(T) == 16) {
+    const auto halves = __builtin_bit_cast(Vector<u64, 2>, value);
+    asm volatile("st.global.v2.b64 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(address)), "l"(halves.at[0]), "l"(halves.at[1]));
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("st.global.b64 [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "l"(__builtin_bit_cast(u64, value)));
+  } else {
+    *address = value;
+  }
+}
+
 // Rounds two sums and writes them, in one access, to an address aligned for both.
 template <class T, class Sum>
 void store_pair(T* address, Sum first, Sum second) {
@@ -124,6 +142,21 @@ inline bool multiply_add(bool a, bool b, bool sum) { return sum | (a & b); }
 template <class T>
 Complex<T> multiply_add(Complex<T> a, Complex<T> b, Complex<T> sum) {
   return {fma(-a.im, b.im, fma(a.re, b.re, sum.re)), fma(a.im, b.re, fma(a.re, b.im, sum.im))};
+}
+
+template <class T>
+Complex<T> multiply_add(T a, Complex<T> b, Complex<T> sum) {
+  return {fma(a, b.re, sum.re), fma(a, b.im, sum.im)};
+}
+
+template <class T>
+Complex<T> multiply_add(Complex<T> a, T b, Complex<T> sum) {
+  return multiply_add(b, a, sum);
+}
+
+template <class T>
+Complex<T> operator+(Complex<T> a, Complex<T> b) {
+  return {a.re + b.re, a.im + b.im};
 }
 
 }  // namespace jax_gemm

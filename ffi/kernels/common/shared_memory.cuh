@@ -33,6 +33,26 @@ void copy_async(T* shared, const T* global) {
   }
 }
 
+// The same, but writes zeros unless `wanted`. The address must be valid either way.
+template <class T>
+void copy_async_or_zero(T* shared, const T* global, bool wanted) {
+  const u32 target = shared_address(shared), bytes = wanted ? sizeof(T) : 0;
+  if constexpr (sizeof(T) < 4) {
+    *shared = wanted ? *global : T{};
+  } else if constexpr (sizeof(T) == kChunkBytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(global), "n"(sizeof(T)), "r"(bytes) : "memory");
+  }
+}
+
+inline void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+void wait_for_async_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 inline void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace jax_gemm

@@ -14,15 +14,15 @@ struct TilePlace {
 struct TileGrid {
   i64 rows, columns;
 
-  TilePlace place() const {
+  TilePlace place(u32 tile) const {
     constexpr u32 kBandRows = 16;
     const u32 all_rows = rows, all_columns = columns;
-    const u32 within = blockIdx.x % (all_rows * all_columns);
+    const u32 within = tile % (all_rows * all_columns);
     const u32 band_tiles = min(kBandRows, all_rows) * all_columns;
     const u32 first_row = within / band_tiles * kBandRows;
     const u32 height = min(kBandRows, all_rows - first_row);
     const u32 in_band = within % band_tiles;
-    return {blockIdx.x / (all_rows * all_columns), first_row + in_band % height, in_band / height};
+    return {tile / (all_rows * all_columns), first_row + in_band % height, in_band / height};
   }
 };
 

@@ -8,6 +8,7 @@ namespace jax_gemm {
 // Counts are in cluster tiles, and all fit in 31 bits.
 struct DenseGrid {
   i64 tiles;  // over the whole batch
+  i64 matrix_tiles;
   i64 rows, columns;
   i64 band_rows;
   i64 k_blocks;
@@ -15,7 +16,7 @@ struct DenseGrid {
 };
 
 // Tiles go down the columns of a band of rows, so those in flight together form a near-square
-// patch and share their operands in L2.
+// patch and share their operands in L2. With Config::kGram, those above the diagonal are left out.
 template <class Config>
 class DenseScheduler {
   using Shape = Geometry<Config>;
@@ -26,13 +27,11 @@ class DenseScheduler {
 
   bool next(Tile& tile) {
     if (index_ >= static_cast<u32>(grid_.tiles)) return false;
-    const u32 rows = grid_.rows, columns = grid_.columns, band_rows = grid_.band_rows;
-
     u32 within = index_;
     tile.batch = {};
     if constexpr (Config::kBatchAxes > 0) {
-      u32 matrix = index_ / (rows * columns);
-      within = index_ % (rows * columns);
+      u32 matrix = index_ / static_cast<u32>(grid_.matrix_tiles);
+      within = index_ % static_cast<u32>(grid_.matrix_tiles);
 #pragma unroll
       for (int axis = 0; axis < Config::kBatchAxes; ++axis) {
         const u32 size = grid_.batch_sizes[axis];
@@ -41,13 +40,7 @@ class DenseScheduler {
       }
     }
 
-    const u32 band = within / (band_rows * columns);
-    const u32 in_band = within % (band_rows * columns);
-    const u32 height = min(band_rows, rows - band * band_rows);
-    const u32 row = band * band_rows + in_band % height;
-    // Every other band runs backwards, and starts on the columns that are still cached.
-    const u32 column = band % 2 ? columns - 1 - in_band / height : in_band / height;
-
+    const auto [row, column] = Config::kGram ? in_triangle(within) : in_rectangle(within);
     const u32 rank = Shape::cluster_rank();
     tile.row = (row * Config::kClusterM + rank % Config::kClusterM) * Config::kTileM;
     tile.column = (column * Config::kClusterN + rank % Config::kClusterN) * Config::kTileN;
@@ -57,8 +50,43 @@ class DenseScheduler {
   }
 
  private:
+  struct Place {
+    u32 row, column;
+  };
+
+  Place in_rectangle(u32 within) const {
+    const u32 rows = grid_.rows, columns = grid_.columns, band_rows = grid_.band_rows;
+    const u32 band = within / (band_rows * columns);
+    const u32 in_band = within % (band_rows * columns);
+    const u32 height = min(band_rows, rows - band * band_rows);
+    // Every other band runs backwards, and starts on the columns that are still cached.
+    const u32 column = band % 2 ? columns - 1 - in_band / height : in_band / height;
+    return {band * band_rows + in_band % height, column};
+  }
+
+  // Columns differ in height here, so this walks on from the column of the last tile.
+  Place in_triangle(u32 within) {
+    constexpr u32 kHeight = Config::kTileM * Config::kClusterM;
+    constexpr u32 kWidth = Config::kTileN * Config::kClusterN;
+    if (within < passed_) passed_ = band_start_ = column_ = 0;
+    for (;;) {
+      const u32 band_end = min(band_start_ + static_cast<u32>(grid_.band_rows), u32(grid_.rows));
+      const u32 top = max(band_start_, column_ * kWidth / kHeight);
+      if (top >= band_end || column_ == static_cast<u32>(grid_.columns)) {
+        band_start_ = band_end;
+        column_ = 0;
+      } else if (within - passed_ < band_end - top) {
+        return {top + within - passed_, column_};
+      } else {
+        passed_ += band_end - top;
+        ++column_;
+      }
+    }
+  }
+
   const DenseGrid& grid_;
   u32 index_;
+  u32 band_start_ = 0, column_ = 0, passed_ = 0;  // in a triangle: the tiles before this column
 };
 
 }  // namespace jax_gemm

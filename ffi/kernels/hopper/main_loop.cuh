@@ -7,15 +7,15 @@
 //   Loader     prefetch()
 //              load(tile, k_block, a_boxes, b_boxes, full)  fills one stage, completing `full`
 //   Epilogue   kWarpBytes        the shared memory that each consumer warp needs
-//              prepare(tile, row)  called by a whole warp for its 16 rows of a slab
+//              prepare(tile, row, scratch)  called by a whole warp for its 16 rows of a slab
 //              store(tile, row, sums, scratch)  the same, once they are multiplied
 //              finish()          before the warp exits
 //
 // Config: In, kTileM, kTileN, kPingPong, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor,
-// kSharedBytes, and Wgmma, the instruction for this tile width, type and layout.
+// kParts, kSharedBytes, and Wgmma, the instruction for this tile width, type and layout.
 #pragma once
 
-#include "hopper/pipeline.cuh"
+#include "hopper/multiply.cuh"
 
 namespace jax_gemm {
 
@@ -30,39 +30,6 @@ void produce(Pipeline<Config> pipeline, Scheduler scheduler, const Loader& loade
   if constexpr (Geometry<Config>::kClusterSize > 1) pipeline.drain();
 }
 
-template <class Config, class Sum, int kSlabs, int kCount>
-void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, int first_slab,
-                   Sum (&sums)[kSlabs][kCount]) {
-  if constexpr (Config::kPingPong) pipeline.wait_for_turn(tile_number);
-  int in_flight = 0;
-#pragma unroll 1
-  for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {
-    pipeline.wait_until_full();
-    pin(sums);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < kStepsABox; ++step) {
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const u32 a_box = pipeline.a_boxes() + (first_slab + slab) * kBoxBytes;
-        Config::Wgmma::issue(sums[slab], describe_operand<Config::kAKMajor>(a_box, step),
-                             describe_operand<Config::kBKMajor>(pipeline.b_boxes(), step),
-                             /*accumulate=*/k_block > 0 || step > 0);
-      }
-    }
-    wgmma_commit();
-    // This block's products stay queued while the stage before goes back to the producer.
-    wgmma_wait<1>();
-    pin(sums);
-    if (k_block > 0) pipeline.release(in_flight);
-    in_flight = pipeline.stage();
-  }
-  if constexpr (Config::kPingPong) pipeline.pass_turn(tile_number);
-  wgmma_wait<0>();
-  pin(sums);
-  pipeline.release(in_flight);
-}
-
 template <class Config, class Scheduler, class Epilogue>
 void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, int warp,
              u8* scratch) {
@@ -71,6 +38,7 @@ void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, 
   const int first_slab = Config::kPingPong ? 0 : consumer * Shape::kSlabs;
   typename Shape::SlabSums sums[Shape::kSlabs] = {};
   Tile tile;
+  [[maybe_unused]] u32 turn = consumer;
   for (u32 number = 0; scheduler.next(tile); ++number) {
     if (Config::kPingPong && number % kConsumers != consumer) {
       pipeline.skip(tile.k_blocks);
@@ -80,8 +48,13 @@ void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, 
       return tile.row + (first_slab + slab) * kSlabRows + warp % 4 * kWarpRows;
     };
 #pragma unroll
-    for (int slab = 0; slab < Shape::kSlabs; ++slab) epilogue.prepare(tile, row(slab));
-    multiply_tile(pipeline, tile.k_blocks, number, first_slab, sums);
+    for (int slab = 0; slab < Shape::kSlabs; ++slab) epilogue.prepare(tile, row(slab), scratch);
+    if constexpr (Config::kParts == 1) {
+      multiply_tile(pipeline, tile.k_blocks, number, first_slab, sums);
+    } else {
+      static_assert(Config::kParts == 1 || (Shape::kSlabs == 1 && !Config::kPingPong));
+      multiply_parts(pipeline, tile.k_blocks, turn, first_slab, sums[0]);
+    }
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) {
       epilogue.store(tile, row(slab), sums[slab], scratch);

@@ -73,15 +73,22 @@ class Barrier {
   u64 state_;
 };
 
+template <bool kOrdersMemory>
+void cluster_barrier() {
+  if constexpr (kOrdersMemory) {
+    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  } else {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                     : "memory");
+  }
+}
+
 // Makes new barriers visible to the copy engine and to every thread that may signal them.
 template <int kClusterSize>
 void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
-  if constexpr (kClusterSize > 1) {
-    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                     : "memory");
-  }
+  if constexpr (kClusterSize > 1) cluster_barrier<false>();
 }
 
 inline void prefetch(const TensorMap& map) {
@@ -133,6 +140,12 @@ inline void store_matrices(u32 row_address, u32 first, u32 second, u32 third, u3
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
       "r"(first), "r"(second), "r"(third), "r"(fourth)
       : "memory");
+}
+
+// Transposes an 8x8 matrix of 16-bit elements. A lane holds two neighbours in row lane / 4.
+inline u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 template <int kRegisters>

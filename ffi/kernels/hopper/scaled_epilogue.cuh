@@ -26,7 +26,7 @@ class ScaledEpilogue {
       : inner_(inner), scaling_(operands), layout_(layout) {}
 
   // Brings the addend into L2 while the tile is being multiplied.
-  void prepare(const Tile& tile, int row) const {
+  void prepare(const Tile& tile, int row, u8*) const {
     if constexpr (Config::kHasAddend) {
       constexpr int kLineColumns = kLineBytes / sizeof(Out);
       row += lane_index() / 2;

@@ -48,7 +48,8 @@ struct Geometry {
   static constexpr int kBlockDepth = kLineBytes / sizeof(typename Config::In);
   static constexpr int kABoxes = Config::kTileM / kBoxSide;
   static constexpr int kBBoxes = ceil_div(Config::kTileN, kBoxSide);
-  static constexpr int kStageBytes = (kABoxes + kBBoxes) * kBoxBytes;
+  static constexpr int kPartBytes = (kABoxes + kBBoxes) * kBoxBytes;
+  static constexpr int kStageBytes = Config::kParts * kPartBytes;
   static constexpr int kConsumersATile = Config::kPingPong ? 1 : kConsumers;
   static constexpr int kSlabs = Config::kTileM / kSlabRows / kConsumersATile;  // a consumer's
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;

@@ -22,8 +22,8 @@ class BlockProduct {
 
  public:
   using ALoader =
-      TileLoader<In, Word, typename Config::A, Config::kTileM, Config::kTileK, Config::kThreads>;
-  using BLoader = TileLoader<In, decltype(Arithmetic::right(In{})), typename Config::B,
+      TileLoader<Word, typename Config::A, Config::kTileM, Config::kTileK, Config::kThreads>;
+  using BLoader = TileLoader<decltype(Arithmetic::right(In{})), typename Config::B,
                              Config::kTileN, Config::kTileK, Config::kThreads>;
   static constexpr int kNeighbours = kGroup * Arithmetic::kColumns;
 
@@ -44,8 +44,9 @@ class BlockProduct {
       b.fetch(k_left);
     };
     const auto publish = [&](Stage& stage) {
-      a.stage(stage.a, [](In value) { return Arithmetic::left(value); });
-      b.stage(stage.b, [](In value) { return Arithmetic::right(value); });
+      // The braces make a real operand of a complex product complex.
+      a.stage(stage.a, [](auto value) { return Arithmetic::left(In{value}); });
+      b.stage(stage.b, [](auto value) { return Arithmetic::right(In{value}); });
       __syncthreads();
     };
 

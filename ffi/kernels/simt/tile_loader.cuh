@@ -6,10 +6,12 @@
 
 namespace jax_gemm {
 
-// "Outer" is a's rows or b's columns. Layout: kKMajor, kConjugated, and kVector, the elements in
-// one load along the major axis, which the operand's sizes and strides must be multiples of.
-template <class In, class Staged, class Layout, int kOuter, int kDepth, int kThreads>
+// "Outer" is a's rows or b's columns. Layout: Stored, kKMajor, kConjugated, and kVector, the
+// elements in one load along the major axis, which the operand's sizes and strides must be
+// multiples of.
+template <class Staged, class Layout, int kOuter, int kDepth, int kThreads>
 class TileLoader {
+  using In = typename Layout::Stored;
   static constexpr bool kKMajor = Layout::kKMajor;
   static constexpr int kVector = Layout::kVector;
   static constexpr int kPerLine = (kKMajor ? kDepth : kOuter) / kVector;

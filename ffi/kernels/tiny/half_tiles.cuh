@@ -2,6 +2,7 @@
 // cannot keep up with memory at two bytes an element.
 #pragma once
 
+#include "common/half_mma.cuh"
 #include "tiny/lane_order.cuh"
 
 namespace jax_gemm {
@@ -37,7 +38,7 @@ class HalfTiles {
                 load_pair<Rows>(a, matrix, group, i + part % 2, member, 4 * step + part / 2 * 2);
           }
 #pragma unroll
-          for (int j = 0; j < Columns::kSlots; ++j) mma(sums[j], left, right[j][step]);
+          for (int j = 0; j < Columns::kSlots; ++j) half_mma<In>(sums[j], left, right[j][step]);
         }
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -92,21 +93,6 @@ class HalfTiles {
       if (Columns::exists(lane, slot)) *left = narrow<Out>(c.scaled(first, left));
       if (Columns::exists(lane + 1, slot)) *right = narrow<Out>(c.scaled(second, right));
     }
-  }
-
-  static void mma(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-#define JAX_GEMM_MMA(type)                                                       \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
-               ".f32 "                                                           \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-    if constexpr (kSame<In, Float16>) {
-      JAX_GEMM_MMA("f16");
-    } else {
-      JAX_GEMM_MMA("bf16");
-    }
-#undef JAX_GEMM_MMA
   }
 };
 

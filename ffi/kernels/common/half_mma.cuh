@@ -1,0 +1,25 @@
+// The warp-wide tensor-core instruction for 16-bit floats (sm_80 and up).
+#pragma once
+
+#include "common/numeric.cuh"
+
+namespace jax_gemm {
+
+// Adds a 16x16 by 16x8 product to `d`.
+template <class In>
+void half_mma(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#define JAX_GEMM_MMA(type)                                                       \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kSame<In, Float16>) {
+    JAX_GEMM_MMA("f16");
+  } else {
+    JAX_GEMM_MMA("bf16");
+  }
+#undef JAX_GEMM_MMA
+}
+
+}  // namespace jax_gemm

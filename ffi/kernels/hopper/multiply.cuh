@@ -1,0 +1,100 @@
+// What a consumer does with the stages of one tile.
+#pragma once
+
+#include "hopper/pipeline.cuh"
+
+namespace jax_gemm {
+
+template <class Config, class Sums>
+void issue_step(const Pipeline<Config>& pipeline, Sums& sums, int slab, int step, bool accumulate,
+                int a_part = 0, int b_part = 0) {
+  const u32 a_box = pipeline.a_boxes(a_part) + slab * kBoxBytes;
+  Config::Wgmma::issue(sums, describe_operand<Config::kAKMajor>(a_box, step),
+                       describe_operand<Config::kBKMajor>(pipeline.b_boxes(b_part), step),
+                       accumulate);
+}
+
+// The tensor cores keep the sums from the first stage to the last.
+template <class Config, class Sum, int kSlabs, int kCount>
+void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, int first_slab,
+                   Sum (&sums)[kSlabs][kCount]) {
+  if constexpr (Config::kPingPong) pipeline.wait_for_turn(tile_number);
+  int in_flight = 0;
+  __builtin_assume(k_blocks > 0);
+#pragma unroll 1
+  for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {
+    pipeline.wait_until_full();
+    pin(sums);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kStepsABox; ++step) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        issue_step(pipeline, sums[slab], first_slab + slab, step, k_block > 0 || step > 0);
+      }
+    }
+    wgmma_commit();
+    // This block's products stay queued while the stage before goes back to the producer.
+    wgmma_wait<1>();
+    pin(sums);
+    if (k_block > 0) pipeline.release(in_flight);
+    in_flight = pipeline.stage();
+  }
+  if constexpr (Config::kPingPong) pipeline.pass_turn(tile_number);
+  wgmma_wait<0>();
+  pin(sums);
+  pipeline.release(in_flight);
+}
+
+// For operands that are sums of kParts ever smaller parts. Products of the order of the last part
+// or larger are taken, smallest first. The tensor cores truncate as they add, an error that does
+// not average out, so they only sum kChains short chains of each stage, and ordinary adds do the
+// rest. With kCompensated, what those adds round off starts the next stage's first chain.
+//
+// `turn` counts the stages that both consumers have taken, so that one adds while the other
+// multiplies.
+template <class Config, int kCount>
+void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, u32& turn, int slab,
+                    float (&sums)[kCount]) {
+  constexpr int kChainSteps = kStepsABox / Config::kChains;
+  float chains[Config::kChains][kCount] = {};
+#pragma unroll
+  for (float& sum : sums) sum = 0;
+#pragma unroll 1
+  for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance(), turn += kConsumers) {
+    pipeline.wait_until_full();
+    if constexpr (Config::kTakeTurns) pipeline.wait_for_turn(turn);
+    pin(chains);
+    wgmma_fence();
+    bool started = Config::kCompensated;
+#pragma unroll
+    for (int order = Config::kParts - 1; order > 0; --order) {
+#pragma unroll
+      for (int index = 0; index < (order + 1) * kStepsABox; ++index, started = true) {
+        const int a_part = index / kStepsABox;
+        issue_step(pipeline, chains[0], slab, index % kStepsABox, started, a_part, order - a_part);
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < kStepsABox; ++step) {
+      const int chain = step / kChainSteps;
+      issue_step(pipeline, chains[chain], slab, step, chain == 0 || step % kChainSteps > 0);
+    }
+    wgmma_commit();
+    if constexpr (Config::kTakeTurns) pipeline.pass_turn(turn);
+    wgmma_wait<0>();
+    pin(chains);
+    pipeline.release(pipeline.stage());
+#pragma unroll
+    for (int at = 0; at < kCount; ++at) {
+      float stage_sum = chains[0][at];
+      if constexpr (Config::kChains > 1) stage_sum += chains[1][at];
+      if constexpr (Config::kChains > 2) stage_sum += chains[2][at] + chains[3][at];
+      const float before = sums[at];
+      sums[at] += stage_sum;
+      if constexpr (Config::kCompensated) chains[0][at] = stage_sum - (sums[at] - before);
+    }
+  }
+}
+
+}  // namespace jax_gemm

@@ -1,0 +1,37 @@
+// Adds up the partial results of a long sum, always in the same order.
+//
+// Config: Out, kThreads, kLanes (the threads that share an output), and what Scaling asks for.
+#pragma once
+
+#include "common/scaling.cuh"
+
+namespace jax_gemm {
+
+using Sum = SumOf<Config::Out>;
+
+struct Partials {
+  i64 outputs, splits;
+};
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads)
+    jax_gemm_skinny_finish(const Sum* __restrict__ sums, Config::Out* c,
+                           const ScalingOperands<Config::Out> scaling, const Partials partials) {
+  constexpr int kOutputs = Config::kThreads / Config::kLanes;
+  __shared__ Sum pooled[Config::kThreads];
+  const i64 output = i64{blockIdx.x} * kOutputs + threadIdx.x % kOutputs;
+  const int splits = output < partials.outputs ? partials.splits : 0;
+  Sum sum{};
+#pragma unroll 8
+  for (int split = threadIdx.x / kOutputs; split < splits; split += Config::kLanes) {
+    sum = sum + sums[split * partials.outputs + output];
+  }
+#pragma unroll
+  for (int half = Config::kThreads / 2; half >= kOutputs; half /= 2) {
+    if (threadIdx.x / half == 1) pooled[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x < half) sum = sum + pooled[threadIdx.x + half];
+  }
+  if (threadIdx.x < kOutputs && splits) c[output] = Scaling<Config>(scaling).finish(sum, output);
+}
+
+}  // namespace jax_gemm

@@ -1,0 +1,45 @@
+// Decides whether the fast route's sums for a strip keep the promised bound. docs/accuracy.md has
+// the argument.
+#pragma once
+
+#include "hopper/tile.cuh"
+#include "split/lines.cuh"
+
+namespace jax_gemm {
+
+// Two lower bounds on the scaled |a| @ |b| are at hand: the sum itself, and the places along k at
+// which neither line can be faint. Where needs of +inf and -inf meet, the NaN passes, rightly.
+inline bool falls_short(const Line& row, const Line& column, int depth, float sum) {
+  const float overlap = depth - row.faint - column.faint;
+  return fmaxf(fabsf(sum), overlap * (kSignificant * kSignificant)) < row.needed + column.needed;
+}
+
+// For a whole warp. `sums` are a thread's own, and lines past the edge repeat the last one.
+inline Route judge(const Line* rows, const Line* columns, int rows_left, int columns_left,
+                   int depth, const float* sums) {
+  const int lane = lane_index();
+  const Line own = rows[lane % kStripRows];
+  // No need is NaN, and only -inf is negative, so their bits order them.
+  const Line worst = {0, __int_as_float(__reduce_max_sync(~0u, __float_as_int(own.needed))),
+                      __reduce_max_sync(~0u, own.faint), __reduce_max_sync(~0u, own.exponent)};
+  const Line left = columns[lane], right = columns[lane + 32];
+
+  // A complex sum is below 2 * depth * 2^(exponent + 1) * 2^(exponent + 1).
+  const int headroom = 124 - (32 - __clz(depth - 1));
+  if (__any_sync(~0u, worst.exponent + max(left.exponent, right.exponent) > headroom)) {
+    return Route::kIeee;
+  }
+  if (!__any_sync(~0u, falls_short(worst, left, depth, 0) || falls_short(worst, right, depth, 0))) {
+    return Route::kFast;
+  }
+  bool fails = false;
+#pragma unroll
+  for (int at = 0; at < kStripColumns / 2; ++at) {
+    const int row = lane / 4 + at / 2 % 2 * 8, column = at / 4 * 8 + lane % 4 * 2 + at % 2;
+    fails |= (row < rows_left) & (column < columns_left) &
+             falls_short(rows[row], columns[column], depth, sums[at]);
+  }
+  return __any_sync(~0u, fails) ? Route::kSlow : Route::kFast;
+}
+
+}  // namespace jax_gemm

@@ -1,0 +1,42 @@
+// The SIMT product, for the strips that no split can serve. Its grid is small, so that it returns
+// soon when there are none.
+//
+// Config: kLinesOfA and kLinesOfB (2 if complex), and what multiply_tile asks for.
+#pragma once
+
+#include "simt/tile_product.cuh"
+#include "split/lines.cuh"
+
+namespace jax_gemm {
+
+struct IeeeWork {
+  i64 tiles;
+  StripCounts strips;
+};
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
+    jax_gemm_split_ieee(const Config::A::Stored* __restrict__ a,
+                        const Config::B::Stored* __restrict__ b, Out* c,
+                        const __grid_constant__ ScalingOperands<Out> scaling,
+                        const __grid_constant__ Indices indices,
+                        const __grid_constant__ Loops loops, Verdicts* verdicts,
+                        const __grid_constant__ IeeeWork work) {
+  if (!is_wanted(*verdicts, Route::kIeee)) return;
+  const StripMap<Config::kGram> strips{*verdicts, work.strips};
+  constexpr int kRows = Config::kTileM * Config::kLinesOfA;
+  constexpr int kColumns = Config::kTileN * Config::kLinesOfB;
+#pragma unroll 1
+  for (u32 tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {
+    const TilePlace place = loops.grid.place(tile);
+    if (!strips.any_takes<kRows, kColumns>(Route::kIeee, place.matrix, place.row * kRows,
+                                           place.column * kColumns)) {
+      continue;
+    }
+    multiply_tile(a, b, c, scaling, indices, loops, place, [&](int row, int column) {
+      return strips.takes(Route::kIeee, place.matrix, row * Config::kLinesOfA,
+                          column * Config::kLinesOfB);
+    });
+  }
+}
+
+}  // namespace jax_gemm

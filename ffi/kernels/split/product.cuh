@@ -1,0 +1,153 @@
+// Multiplies the parts of split operands on the Hopper main loop. The fast route judges every strip
+// and stores those that it can vouch for. The slow route computes the tiles with strips left to it.
+//
+// Config: kSlow, kLoops, and what the main loop, DenseScheduler and StripWriter ask for. The
+// scheduler's one batch axis counts the matrices of the result.
+#pragma once
+
+#include "hopper/dense_scheduler.cuh"
+#include "hopper/main_loop.cuh"
+#include "hopper/tma_loader.cuh"
+#include "split/guard.cuh"
+#include "split/strip_writer.cuh"
+
+namespace jax_gemm {
+
+struct SplitBuffers {
+  const Line *a_lines, *b_lines;
+  Verdicts* verdicts;
+  Config::Out* c;
+};
+
+struct SplitLayout {
+  i64 a_lines, b_lines, depth;  // in one matrix
+  StripCounts strips;
+  Axis m, n;
+  Axis batch[Config::kLoops];  // a and b count the matrices of the parts
+
+  Offsets matrices(const Tile& tile) const {
+    return locate<Config::kLoops>(batch, static_cast<u32>(tile.batch.at[0]));
+  }
+};
+
+using Strips = StripMap<Config::kGram>;
+
+struct SplitScheduler {
+  DenseScheduler<Config> every_tile;
+  Strips strips;
+
+  bool next(Tile& tile) {
+    while (every_tile.next(tile)) {
+      if (!Config::kSlow || strips.any_takes<Config::kTileM, Config::kTileN>(
+                                Route::kSlow, tile.batch.at[0], tile.row, tile.column)) {
+        return true;
+      }
+    }
+    return false;
+  }
+};
+
+// A map's batch axes are the part, and then the matrix.
+struct PartsLoader : TmaLoader<Config> {
+  const SplitLayout& layout;
+
+  void load(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full) const {
+    const Offsets matrices = layout.matrices(tile);
+#pragma unroll
+    for (int part = 0; part < Config::kParts; ++part) {
+      const u32 offset = part * Geometry<Config>::kPartBytes;
+      load_from(tile, k_block, a_boxes + offset, b_boxes + offset, full,
+                {part, static_cast<int>(matrices.a)}, {part, static_cast<int>(matrices.b)});
+    }
+  }
+};
+
+// Each warp keeps the lines of its rows, and then of the tile's columns, in its scratch.
+struct SplitEpilogue {
+  static_assert(Geometry<Config>::kSlabs == 1 && Config::kTileN % kStripColumns == 0);
+  static constexpr int kWarpBytes = (kStripRows + Config::kTileN) * sizeof(Line);
+
+  const SplitBuffers& buffers;
+  const SplitLayout& layout;
+  Strips strips;
+  StripWriter<Config> writer;
+
+  void prepare(const Tile& tile, int row, u8* scratch) const {
+    const Offsets matrices = layout.matrices(tile);
+    Line* held = reinterpret_cast<Line*>(scratch);
+    __syncwarp();
+    fetch<kStripRows>(held, buffers.a_lines, matrices.a, layout.a_lines, row);
+    fetch<Config::kTileN>(held + kStripRows, buffers.b_lines, matrices.b, layout.b_lines,
+                          tile.column);
+  }
+
+  void store(const Tile& tile, int row, Geometry<Config>::SlabSums& sums, u8* scratch) const {
+    wait_for_async_copies();
+    __syncwarp();
+    store_strips<0>(tile, row, sums, reinterpret_cast<const Line*>(scratch));
+  }
+
+  void finish() const {}
+
+ private:
+  // A loop this long is not always unrolled, and the sums would then go to local memory.
+  template <int kFirst>
+  __forceinline__ void store_strips(const Tile& tile, int row, float* sums, const Line* rows) const {
+    const Line* columns = rows + kStripRows + kFirst;
+    float* strip = sums + kFirst / 2;
+    if (is_ours(tile.batch.at[0], row, tile.column + kFirst, rows, columns, strip)) {
+      unscale(rows, columns, strip);
+      writer.write(layout.matrices(tile).c, row, tile.column + kFirst, strip);
+    }
+    if constexpr (kFirst + kStripColumns < Config::kTileN) store_strips<kFirst + kStripColumns>(tile, row, sums, rows);
+  }
+
+  template <int kCount>
+  static void fetch(Line* held, const Line* lines, i64 matrix, int count, int first) {
+#pragma unroll
+    for (int round = 0; round < kCount; round += 32) {
+      const int at = round + lane_index();
+      if (at < kCount) copy_chunk_async(held + at, lines + matrix * count + min(first + at, count - 1));
+    }
+  }
+
+  bool is_ours(u32 matrix, int row, int column, const Line* rows, const Line* columns,
+               const float* sums) const {
+    if constexpr (Config::kSlow) return strips.takes(Route::kSlow, matrix, row, column);
+    if (!strips.has(row, column)) return false;
+    const Route route =
+        judge(rows, columns, layout.a_lines - row, layout.b_lines - column, layout.depth, sums);
+    if (lane_index() == 0) {
+      strips.at(matrix, row, column) = route;
+      if (route != Route::kFast) strips.verdicts.wanted[static_cast<int>(route)] = 1;
+    }
+    return route == Route::kFast;
+  }
+
+  // In two steps, which stay in range wherever the result does.
+  static void unscale(const Line* rows, const Line* columns, float* sums) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int at = 0; at < kStripColumns / 2; ++at) {
+      const float root =
+          rows[lane / 4 + at / 2 % 2 * 8].root * columns[at / 4 * 8 + lane % 4 * 2 + at % 2].root;
+      sums[at] = sums[at] * root * root;
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
+    jax_gemm_split(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+                   const __grid_constant__ SplitBuffers buffers,
+                   const __grid_constant__ SplitLayout layout,
+                   const __grid_constant__ ScalingOperands<Config::Out> scaling,
+                   const __grid_constant__ DenseGrid grid) {
+  if (Config::kSlow && !is_wanted(*buffers.verdicts, Route::kSlow)) return;
+  const Strips strips{*buffers.verdicts, layout.strips};
+  const StripWriter<Config> writer(buffers.c, scaling, layout.m, layout.n);
+  run_main_loop<Config>(SplitScheduler{DenseScheduler<Config>(grid), strips},
+                        PartsLoader{{a, b}, layout},
+                        SplitEpilogue{buffers, layout, strips, writer});
+}
+
+}  // namespace jax_gemm

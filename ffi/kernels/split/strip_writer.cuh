@@ -1,0 +1,118 @@
+// Turns a warp's strip of the real product into elements of the result, and stores them. Four
+// lanes fill a 32-byte sector, so nothing is staged.
+#pragma once
+
+#include "common/batch.cuh"
+#include "common/mirror.cuh"
+#include "common/scaling.cuh"
+#include "hopper/tile.cuh"
+#include "split/lines.cuh"
+
+namespace jax_gemm {
+
+// Config: A and B with kComplex and kConjugated, kGram, kAlignedPairs (neighbouring columns can be
+// stored together), and what Scaling asks for.
+template <class Config>
+class StripWriter {
+  using Out = typename Config::Out;
+  static constexpr bool kComplexA = Config::A::kComplex, kComplexB = Config::B::kComplex;
+  // A thread's elements, for each 8 columns of the strip.
+  static constexpr int kRows = kComplexA ? 1 : 2, kWidth = kComplexB ? 1 : 2;
+  static constexpr int kGroups = kStripColumns / 8, kGroupColumns = 4 * kWidth;
+  using Run = Vector<Out, kWidth>;
+
+ public:
+  StripWriter(Out* data, const ScalingOperands<Out>& scaling, const Axis& m, const Axis& n)
+      : data_(data), scaling_(scaling), m_(m), n_(n) {}
+
+  // `matrix` is an offset into the result, and `row` and `column` count lines.
+  void write(i64 matrix, int row, int column, const float* sums) const {
+    const int lane = lane_index();
+    row = kComplexA ? (row + lane / 4) / 2 + 4 * holds_imaginary_rows() : row + lane / 4;
+    column = column / 2 * kWidth + lane % 4 * kWidth;
+    const i64 corner = matrix + row * m_.c + column * n_.c;
+    const int rows_left = m_.size - row, columns_left = n_.size - column;
+    // Visits the accesses that cover the thread's elements.
+    const auto for_each_access = [&](auto visit) {
+#pragma unroll
+      for (int at = 0; at < kGroups * kRows * kWidth; at += Config::kAlignedPairs ? kWidth : 1) {
+        const int down = at / kWidth % kRows * 8;
+        const int across = at / (kRows * kWidth) * kGroupColumns + at % kWidth;
+        const i64 offset = corner + down * m_.c + across * (Config::kAlignedPairs ? 1 : n_.c);
+        if (down < rows_left && across < columns_left) visit(at, down, across, offset);
+      }
+    };
+    using Access = Vector<Out, Config::kAlignedPairs ? kWidth : 1>;
+    constexpr int kCount = sizeof(Access) / sizeof(Out);
+
+    // The result may be the addend, so the loads would otherwise each wait for a store.
+    Access values[kGroups * kRows * kWidth / kCount] = {};
+    if (scaling_.reads_addend()) {
+      for_each_access([&](int at, int, int, i64 offset) {
+        values[at / kCount] = *reinterpret_cast<const Access*>(scaling_.addend() + offset);
+      });
+    }
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      Out elements[kRows * kWidth];
+      assemble(sums + 4 * group, elements);
+#pragma unroll
+      for (int own = 0; own < kRows * kWidth; ++own) {
+        const int at = group * kRows * kWidth + own;
+        Out& value = values[at / kCount].at[at % kCount];
+        value = scaling_(elements[own], value);
+      }
+    }
+    for_each_access([&](int at, int down, int across, i64 offset) {
+      if constexpr (Config::kGram) {
+        static_assert(!Config::kGram || kCount == 1);
+        store_mirrored(data_ + matrix, m_.c, row + down, column + across, values[at].at[0]);
+      } else {
+        store_whole(reinterpret_cast<Access*>(data_ + offset), values[at / kCount]);
+      }
+    });
+  }
+
+ private:
+  static bool holds_imaginary_rows() { return lane_index() / 4 % 2; }
+
+  template <bool kConjugated>
+  static float imaginary(float value) {
+    return kConjugated ? -value : value;
+  }
+
+  // From two columns of row lane / 4, and the same two of the row 8 further down.
+  template <class Element>
+  static void assemble(const float* sums, Element (&elements)[kRows * kWidth]) {
+    constexpr bool kBarA = Config::A::kConjugated, kBarB = Config::B::kConjugated;
+    if constexpr (kComplexA) {
+      // The lane with the real rows takes the upper pair of rows, and its partner the lower.
+      const bool lower = holds_imaginary_rows();
+      float re[2], im[2];
+#pragma unroll
+      for (int at = 0; at < 2; ++at) {
+        const float received = __shfl_xor_sync(~0u, lower ? sums[at] : sums[at + 2], 4);
+        re[at] = lower ? received : sums[at];
+        im[at] = imaginary<kBarA>(lower ? sums[at + 2] : received);
+      }
+      if constexpr (kComplexB) {
+        elements[0] = {re[0] - imaginary<kBarB>(im[1]), imaginary<kBarB>(re[1]) + im[0]};
+      } else {
+        elements[0] = {re[0], im[0]};
+        elements[1] = {re[1], im[1]};
+      }
+    } else if constexpr (kComplexB) {
+      elements[0] = {sums[0], imaginary<kBarB>(sums[1])};
+      elements[1] = {sums[2], imaginary<kBarB>(sums[3])};
+    } else {
+#pragma unroll
+      for (int at = 0; at < 4; ++at) elements[at] = sums[at];
+    }
+  }
+
+  Out* data_;
+  Scaling<Config> scaling_;
+  const Axis &m_, &n_;
+};
+
+}  // namespace jax_gemm

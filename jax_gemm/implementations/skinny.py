@@ -1,0 +1,192 @@
+"""Products with a few rows or columns, at the speed of memory."""
+
+import dataclasses
+import math
+
+from jax_gemm.device import Device, gpu_refusal
+from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, FLOATS, HALF_FLOATS, REAL_PARTS
+from jax_gemm.implementations import arguments
+from jax_gemm.implementations.skinny_threads import Division, divide
+from jax_gemm.implementations.skinny_tile import (
+    ROLES_OF,
+    STAGE_BYTES,
+    THREADS,
+    Box,
+    Tile,
+    columns_of,
+    rows_of,
+    sum_bytes,
+    takes_tensor_cores,
+    tile_of,
+    with_few_rows,
+)
+from jax_gemm.implementations.source import Fields, kernel_source
+from jax_gemm.plan import Kernel, Launch, Passes, Plan, Pointer, Words
+from jax_gemm.problem import UNIT_AXIS, Problem, ceil_div, power_of_two_at_most, total_size
+
+MAX_ROWS = 256
+_FINISH_THREADS = 256
+_STAGES = 3
+_RESERVED_BYTES = 1024  # of shared memory, for each block
+_SPARE_REGISTERS = (56, 88)  # in a single step, and in a loop, which keeps its addresses
+_MAX_BLOCKS = 12  # on one multiprocessor
+_WAVE_BLOCKS = 3
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    if cause := gpu_refusal(device):
+        return cause
+    if problem.dtype not in FLOATS:
+        return f"it takes real and complex floats, not {problem.dtype}"
+    if problem.indexing:
+        return "it takes no indices"
+    problem = with_few_rows(problem)
+    if (rows := total_size(rows_of(problem))) > MAX_ROWS:
+        return f"it needs M or N to be at most {MAX_ROWS}, and the smaller is {rows}"
+    tile = tile_of(problem, device)
+    if max(tile.count, tile.steps) > arguments.MAX_EXTENT // 2:
+        return "it has more tiles than a grid has blocks"
+    return None
+
+
+def suits(problem: Problem, device: Device) -> bool:
+    """Whether a product fills its tiles, and has so little arithmetic that memory sets the pace."""
+    problem = with_few_rows(problem)
+    m, n, k = total_size(rows_of(problem)), total_size(columns_of(problem)), problem.k_size
+    if any(axis.a and axis.b and 1 in axis[1:] for axis in problem.batch):
+        return False  # no box would be contiguous
+    if n * max(m, k) * problem.element_bytes("b") < 4096 and k <= 32:
+        return False  # a batch of tiny matrices
+    if takes_tensor_cores(problem):
+        return m <= 64
+    return m <= 32 and _multiplications_a_byte(problem) <= 6
+
+
+def _multiplications_a_byte(problem: Problem) -> float:
+    """Real ones, with those of float64 counted twice."""
+    parts = math.prod(2 if problem.dtype_of(x) in REAL_PARTS else 1 for x in ("a", "b"))
+    is_double = problem.dtype in ("float64", "complex128")
+    return total_size(problem.axes) * parts * (2 if is_double else 1) / problem.bytes
+
+
+def advantage(problem: Problem, device: Device) -> str | None:
+    return None
+
+
+def plan(problem: Problem, device: Device) -> Plan:
+    problem = with_few_rows(problem)
+    tile = tile_of(problem, device)
+    # A last wave of a few blocks could not keep the memory busy, so they should all fit at once.
+    at_once = ceil_div(tile.count, device.multiprocessors)
+    if tile.steps > _STAGES and _WAVE_BLOCKS < at_once <= 2 * _WAVE_BLOCKS:
+        tile = tile_of(problem, device, STAGE_BYTES // 2)
+    return plan_tile(tile, device, _splits(tile, device))
+
+
+def _splits(tile: Tile, device: Device) -> int:
+    """The blocks that share each sum: enough to fill the GPU, if partial results are small."""
+    partial_bytes = _outputs(tile.problem) * sum_bytes(tile.problem)
+    filling = _WAVE_BLOCKS * device.multiprocessors // tile.count
+    return max(1, min(filling, tile.steps // 4, tile.problem.bytes // (8 * partial_bytes)))
+
+
+def _outputs(problem: Problem) -> int:
+    return problem.buffer_bytes("c") // problem.element_bytes("c")
+
+
+def plan_tile(tile: Tile, device: Device, splits: int) -> Plan:
+    problem = tile.problem
+    division = divide(tile, ceil_div(tile.steps, splits))
+    launch = _product(division, device, splits)
+    m, n, k = (role.size for role in tile.roles)
+    summary = f"{m}x{n}x{k} tiles" + (" on tensor cores" if tile.tensor_cores else "")
+    hermitian = problem.dtype not in REAL_PARTS  # every sum has the same order
+    if splits == 1:
+        return Plan(launch, summary, hermitian=hermitian)
+    scratch = splits * _outputs(problem) * sum_bytes(problem)
+    passes = Passes((launch, _finish(problem, device, splits)), (scratch,))
+    return Plan(passes, f"{summary}, each sum in {splits} parts", hermitian=hermitian)
+
+
+def _operand_config(division: Division, box: Box) -> Fields:
+    problem = box.tile.problem
+    outer, depth = ROLES_OF[box.buffer]
+    return {
+        **box.config(("Outer", "Depth"), box.vectors(CHUNK_BYTES // box.held_bytes)),
+        "Stored": ELEMENTS[problem.dtype_of(box.buffer)].kernel_type,
+        "kConjugated": problem.is_conjugated(box.buffer),
+        "kOuterVector": division.read_width(box, outer),
+        "kDepthVector": division.read_width(box, depth),
+    }
+
+
+def _product(division: Division, device: Device, splits: int) -> Launch:
+    tile, (a, b, c), (m, n, k) = division.tile, division.boxes, division.shares
+    problem, outputs = tile.problem, _outputs(tile.problem)
+    target = problem.position("c") + (splits > 1)
+    stored = problem
+    if splits > 1:
+        wide = "float32" if problem.dtype in HALF_FLOATS else problem.dtype
+        stored = dataclasses.replace(problem, out_dtype=wide, scaling=None)
+    c_vectors = c.vectors(CHUNK_BYTES // stored.element_bytes("c"), outputs * (splits > 1))
+
+    stages = min(_STAGES, tile.steps, max(2, device.shared_bytes // (a.bytes + b.bytes)))
+    shared_bytes = max(stages * (a.bytes + b.bytes), division.copies * c.bytes)
+    by_memory = (device.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+    by_registers = 65536 // (THREADS * (division.registers + _SPARE_REGISTERS[stages > 1]))
+    outer_summed = tile.roles[2].outer[::-1]
+    config: Fields = {
+        "kThreads": THREADS,
+        "kResidentBlocks": max(1, min(by_memory, by_registers, _MAX_BLOCKS)),
+        "kStages": stages,
+        "kSharedBytes": shared_bytes,
+        "kUnroll": 4 if tile.tensor_cores else max(1, 128 // (division.sums * k.run)),
+        "kOuterAxes": len(tile.outer),
+        "kOuterSummedAxes": len(outer_summed),
+        "M": m.config(),
+        "N": n.config(),
+        "K": k.config(),
+        "A": _operand_config(division, a),
+        "B": _operand_config(division, b),
+        "C": {**c.config(("Rows", "Columns"), c_vectors), "Stored": "Out"},
+    }
+    cut_axes = (role.spans[-1] for role in tile.roles)
+    loops = (
+        *(word for x in cut_axes for word in (*x.tiles, x.axis.size, x.extent)),
+        *(tile.steps, splits, total_size(tile.outer), outputs),
+        *arguments.axis_words([*tile.outer, *(outer_summed or [UNIT_AXIS])]),
+        *(stride for box in division.boxes for stride in box.strides),
+    )
+    sums = f"#define SUMS {'TensorSums' if tile.tensor_cores else 'RegisterSums'}"
+    sums += "\ntemplate <int...> struct BoxAxes;"
+    return Launch(
+        Kernel(kernel_source("skinny.cuh", stored, config, sums), f"sm_{device.capability}"),
+        device.capability,
+        (
+            *arguments.matrix_pointers(problem)[:2],
+            Pointer(target),
+            arguments.scaling_operands(stored),
+            Words(loops),
+        ),
+        blocks=tile.count * splits,
+        threads=THREADS,
+        shared_bytes=shared_bytes,
+    )
+
+
+def _finish(problem: Problem, device: Device, splits: int) -> Launch:
+    outputs, result = _outputs(problem), problem.position("c")
+    lanes = min(power_of_two_at_most(splits / 4), _FINISH_THREADS // 4)
+    config = {"kThreads": _FINISH_THREADS, "kLanes": lanes}
+    return Launch(
+        Kernel(kernel_source("skinny/finish.cuh", problem, config), f"sm_{device.capability}"),
+        device.capability,
+        (
+            Pointer(result + 1),
+            Pointer(result),
+            arguments.scaling_operands(problem),
+            Words((outputs, splits)),
+        ),
+        blocks=ceil_div(outputs, _FINISH_THREADS // lanes),
+        threads=_FINISH_THREADS,
+    )

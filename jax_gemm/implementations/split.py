@@ -1,0 +1,157 @@
+"""float32 and complex64 on Hopper's 16-bit tensor cores. docs/accuracy.md has its contract."""
+
+import dataclasses
+import functools
+import math
+
+from jax_gemm.device import Device
+from jax_gemm.implementations import arguments, hopper_loop, simt, split_parts, staging
+from jax_gemm.implementations.hopper_tiling import BOX_SIDE, CLUSTERS, WARP_ROWS, Tiling
+from jax_gemm.implementations.source import Fields, kernel_source
+from jax_gemm.implementations.split_parts import Operand, operands_of, verdicts_position
+from jax_gemm.plan import Launch, Passes, Plan, Pointer, Pointers, Repack, Words
+from jax_gemm.problem import Axis, Problem
+
+TAKE_TURNS = True
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    if cause := hopper_loop.refusal(device):
+        return cause
+    if problem.dtype not in ("float32", "complex64"):
+        return f"it takes float32 and complex64, not {problem.dtype}"
+    if problem.indexing:
+        return "it takes no indices"
+    longest = max(problem.m.size, problem.n.size, problem.k_size)
+    if max(longest, arguments.tile_count(problem, 8, 32)) > _MAX_EXTENT:
+        return f"M, N, K and the number of tiles must each be at most {_MAX_EXTENT}"
+    return None
+
+
+_MAX_EXTENT = 2**29
+
+
+def suits(problem: Problem, device: Device) -> bool:
+    return advantage(problem, device) is not None
+
+
+def advantage(problem: Problem, device: Device) -> str | None:
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _stage(problem: Problem) -> tuple[Problem, dict[int, Repack]]:
+    """The pass that cuts the operands takes any strides, but one summed axis."""
+    return staging.stage(problem, lambda *_: True)
+
+
+def plan(problem: Problem, device: Device) -> Plan:
+    problem, repacks = _stage(problem)
+    fast, slow = (best_tiling(problem, device, slow) for slow in (False, True))
+    launches = (
+        split_parts.cut(problem, device, slow=False),
+        _product(problem, fast, slow=False),
+        split_parts.cut(problem, device, slow=True),
+        _product(problem, slow, slow=True),
+        _ieee(problem, device),
+    )
+    summary = f"{('one float16 part', 'two float16 parts')[problem.highest]}, {fast}"
+    return Plan(Passes(launches, split_parts.scratch_bytes(problem)), summary, repacks, True)
+
+
+def _real_product(problem: Problem, dtype: str) -> Problem:
+    """Of one part of each operand, with one batch axis."""
+    a, b = operands_of(problem)
+    (a_line, a_k), (b_line, b_k) = ((x.pitch, 1) if x.k_major else (1, x.pitch) for x in (a, b))
+    batch = Axis(problem.batch_size, a.matrices > 1, b.matrices > 1, 1)
+    m, n = Axis(a.lines, a_line, 0, b.lines), Axis(b.lines, 0, b_line, 1)
+    k = Axis(problem.k_size, a_k, b_k, 0)
+    return Problem((batch,), m, n, (k,), dtype, "float32", gram=problem.gram)
+
+
+def tilings(problem: Problem, device: Device, slow: bool) -> list[Tiling]:
+    real = _real_product(problem, split_parts.part_dtype(slow))
+    parts = split_parts.part_count(problem, slow)
+    return [
+        Tiling(
+            real,
+            device,
+            True,
+            *(128, width, False, *cluster),
+            parts=parts,
+            warp_bytes=(WARP_ROWS + width) * split_parts.LINE_BYTES,
+        )
+        # A thread holds several sums for each element if there are several parts.
+        for width in ((256, 192, 128, 64) if parts == 1 else (128, 64))
+        # The blocks of a cluster could not skip tiles on their own.
+        for cluster in (((1, 1),) if slow else CLUSTERS)
+    ]
+
+
+def best_tiling(problem: Problem, device: Device, slow: bool) -> Tiling:
+    return min(tilings(problem, device, slow), key=lambda tiling: tiling.cycles)
+
+
+def summation(problem: Problem, tiling: Tiling) -> tuple[int, bool]:
+    """The chains of each stage, and whether sums are compensated."""
+    if not problem.highest:
+        return 1, False
+    if tiling.tile_n == 64:
+        return 4, True
+    return (2, True) if problem.k_size < 1024 else (1, False)
+
+
+def _operand_config(operand: Operand) -> Fields:
+    conjugated = operand.problem.is_conjugated(operand.buffer)
+    return {"kComplex": operand.floats == 2, "kConjugated": conjugated}
+
+
+def _product(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
+    a, b = operands_of(problem)
+    chains, compensated = summation(problem, tiling)
+    others = (problem.n.size, *(axis.c for axis in (problem.m, *problem.batch)))
+    config: Fields = {
+        **hopper_loop.config(tiling),
+        "In": "BFloat16" if slow else "Float16",
+        "kABatchMask": 3,
+        "kBBatchMask": 3,
+        "kSlow": slow,
+        "kChains": chains,
+        "kCompensated": compensated,
+        "kTakeTurns": TAKE_TURNS,
+        "kLoops": len(problem.batch_loops),
+        "kAlignedPairs": problem.n.c == 1 and math.gcd(*others) % 2 == 0 and not problem.gram,
+        "A": _operand_config(a),
+        "B": _operand_config(b),
+    }
+    strides = zip(problem.batch_loops, a.matrix_strides(), b.matrix_strides(), strict=True)
+    batch = [axis._replace(a=a_stride, b=b_stride) for axis, a_stride, b_stride in strides]
+    layout = (
+        *(a.lines, b.lines, problem.k_size, *split_parts.strip_counts(problem)),
+        *arguments.axis_words([problem.m, problem.n, *batch]),
+    )
+    buffers = (a.positions[1], b.positions[1], verdicts_position(problem), problem.position("c"))
+    return hopper_loop.launch(
+        tiling,
+        kernel_source("split/product.cuh", problem, config, hopper_loop.preamble(tiling)),
+        (
+            a.tensor_map(BOX_SIDE),
+            b.tensor_map(BOX_SIDE),
+            Pointers(buffers),
+            Words(layout),
+            arguments.scaling_operands(problem),
+        ),
+    )
+
+
+def _ieee(problem: Problem, device: Device) -> Launch:
+    a, b = operands_of(problem)
+    tile = simt.plain_tile(problem, device)
+    config = {"kLinesOfA": a.floats, "kLinesOfB": b.floats}
+    every_tile = simt.launch(problem, device, tile, "split/ieee.cuh", config)
+    work = Words((every_tile.blocks, *split_parts.strip_counts(problem)))
+    return dataclasses.replace(
+        every_tile,
+        arguments=(*every_tile.arguments, Pointer(verdicts_position(problem)), work),
+        blocks=min(every_tile.blocks, tile.resident_blocks * device.multiprocessors),
+    )

@@ -1,0 +1,51 @@
+"""Lowers the product of a batch of matrices with their own conjugate transposes."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_gemm.lowering import route
+from jax_gemm.lowering.arithmetic import Arithmetic
+from jax_gemm.lowering.product import product_axes
+from jax_gemm.lowering.views import view_of
+from jax_gemm.plan import Plan
+from jax_gemm.planner import Request
+from jax_gemm.problem import Problem
+
+
+def rows_by_rows(rank: int) -> lax.DotDimensionNumbers:
+    batch = tuple(range(rank - 2))
+    return ((rank - 1,), (rank - 1,)), (batch, batch)
+
+
+def mirrored(matrix: jax.Array) -> jax.Array:
+    """The Hermitian matrix with this lower triangle."""
+    row, column = (lax.broadcasted_iota("int32", matrix.shape[-2:], axis) for axis in (0, 1))
+    diagonal = matrix.real.astype(matrix.dtype)
+    return jnp.where(row == column, diagonal, jnp.where(row > column, matrix, matrix.mT.conj()))
+
+
+def lower_gram(ctx: Any, a: Any, *, dtype: Any, precision: Any, request: Request) -> Any:
+    (aval,), (out,) = ctx.avals_in, ctx.avals_out
+    numbers = rows_by_rows(aval.ndim)
+
+    def meaning(a: jax.Array, b: jax.Array) -> jax.Array:
+        return mirrored(lax.dot_general(a, b.conj(), numbers, precision, dtype))
+
+    def as_native(arithmetic: Arithmetic) -> route.Native:
+        view = view_of(a, aval.shape, range(aval.ndim - 2))
+        views = (view, view._replace(conjugated=not view.conjugated))
+        params = {"dimension_numbers": numbers, "result_axes": range(aval.ndim)}
+        axes = product_axes(aval.shape, aval.shape, out.shape, views, params)
+        problem = Problem.from_axes(axes, arithmetic.operands, arithmetic.result)
+        return route.Native(dataclasses.replace(problem, gram=True), views, lambda: [], _finish)
+
+    twice = ctx.replace(avals_in=[aval, aval])
+    return route.lower(twice, (a, a), request, meaning, precision, as_native)
+
+
+def _finish(plan: Plan, result: jax.Array) -> jax.Array:
+    return result if plan.hermitian else mirrored(result)

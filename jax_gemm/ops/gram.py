@@ -1,0 +1,90 @@
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gemm import _compat, planner
+from jax_gemm.lowering.gram import lower_gram, mirrored, rows_by_rows
+from jax_gemm.ops import operands
+from jax_gemm.ops.eager import jit_when_eager
+from jax_gemm.ops.product_primitive import reroute
+from jax_gemm.ops.rules import define_rules
+from jax_gemm.ops.twin import frozen
+
+gram_p = core.Primitive("jax_gemm_gram")
+
+
+def gram(
+    a: ArrayLike,
+    *,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`a @ a.conj().mT` over any leading axes, in about half the time if it is large.
+
+    The result is the full matrix, and is exactly symmetric, or Hermitian with a real diagonal.
+    For `x.T @ x`, call `gram(x.T)`: under `jit` the transposition costs nothing.
+
+    Args:
+        precision, preferred_element_type, implementation: As for `matmul`.
+
+    Examples:
+        >>> gram(jnp.array([[1, 2j], [3, 4]]), implementation="native").tolist()
+        [[(5+0j), (3+8j)], [(3-8j), (25+0j)]]
+    """
+    planner.check_name("gram", implementation)
+    a = operands.as_array("gram", "a", a)
+    operands.check_matrices("gram", a=a)
+    dtype = operands.result_type("gram", jnp.result_type(a), preferred_element_type)
+    return _run((dtype, frozen(precision), implementation), a)
+
+
+def _traced(static: Any, a: Any) -> jax.Array:
+    dtype, precision, implementation = static
+    a, _ = operands.promoted(a, a, dtype)
+    precision = operands.settled_precision(precision)
+    return _bind(a, dtype=dtype, precision=precision, request=planner.Request(implementation))
+
+
+def _bind(a: jax.Array, **params: Any) -> jax.Array:
+    if _compat.any_split([a]):  # JAX's own rules say how the result is split
+        return mirrored(_product(a, a, **params))
+    return gram_p.bind(a, **params)
+
+
+def _product(
+    a: jax.Array, b: jax.Array, *, dtype: Any, precision: Any, request: planner.Request
+) -> jax.Array:
+    multiply = functools.partial(
+        lax.dot_general,
+        dimension_numbers=rows_by_rows(a.ndim),
+        precision=precision,
+        preferred_element_type=dtype,
+    )
+    return reroute(multiply, a, b.conj(), request=request)
+
+
+def _abstract_eval(a: Any, *, dtype: Any, **_: Any) -> Any:
+    return _compat.unsplit_like(a, (*a.shape[:-1], a.shape[-2]), dtype)
+
+
+def _batch(_: Any, arrays: Sequence[Any], axes: Sequence[int], **params: Any) -> tuple[Any, int]:
+    return _bind(jnp.moveaxis(arrays[0], axes[0], 0), **params), 0
+
+
+def _jvp(tangent: jax.Array, a: jax.Array, *, request: planner.Request, **params: Any) -> jax.Array:
+    half = _product(tangent, a, request=request._replace(derived=True), **params)
+    return half + half.mT.conj()
+
+
+_run = jit_when_eager("gram", _traced)
+
+define_rules(gram_p, abstract_eval=_abstract_eval, batch=_batch, lower=lower_gram)
+ad.defjvp(gram_p, _jvp)
