@@ -187,6 +187,16 @@ class Problem:
         return total_size(x for x in self.axes if x.stride(buffer)) * self.element_bytes(buffer)
 
     @property
+    def outputs(self) -> int:
+        return total_size(axis for axis in self.axes if axis.c)
+
+    @property
+    def real_products(self) -> int:
+        """The multiplications of real numbers in the whole product."""
+        parts = math.prod(2 if self.dtype_of(x) in REAL_PARTS else 1 for x in BUFFERS[:2])
+        return parts * self.pairs * self.m.size * self.n.size * self.k_size
+
+    @property
     def bytes(self) -> int:
         """Each operand read once, and the result written once."""
         return sum(map(self.buffer_bytes, BUFFERS))

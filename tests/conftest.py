@@ -2,6 +2,7 @@ import os
 
 # Test workers share one GPU, and the sharding tests need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # they share the processors too
 os.environ.pop("JAX_GEMM_TARGET", None)
 
 import jax

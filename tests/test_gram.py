@@ -68,8 +68,10 @@ def test_small_and_empty_shapes(implementation, shape):
 @pytest.mark.parametrize(
     ("implementation", "dtype", "shape"),
     [
-        ("cublas", "float64", (2, 1100, 40)),
-        ("cublas", "complex128", (4099, 9)),
+        ("cublas", "float64", (2, 1100, 1000)),
+        ("cublas", "float64", (2, 2, 1100, 500)),
+        ("cublas", "complex128", (2099, 260)),
+        pytest.param("hopper", "bfloat16", (392, 20_000), marks=pytest.mark.hopper),
         ("simt", "float32", (2100, 40)),
         ("skinny", "complex64", (5, 100_000)),
         pytest.param("split", "float32", (3, 2100, 40), marks=pytest.mark.hopper),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import TRANSPOSES, check_einsum, check_gemm, check_matmul, matmul_on
+from support import TRANSPOSES, check_einsum, check_gemm, check_matmul, dense_problem, matmul_on
 
 from jax_gemm.implementations import hopper, hopper_tiling
 from jax_gemm.runtime import discovery
@@ -96,6 +96,17 @@ def test_rows_at_every_misalignment(n, dtype):
 def test_batch_layouts(subscripts):
     sizes = {"w": 2, "x": 3, "y": 4, "z": 5, "m": 72, "n": 136, "k": 80}
     check_einsum("hopper", subscripts, sizes, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "transposed"),
+    [(16, 1024, 9000, ""), (200, 131, 20_008, "b"), (72, 72, 70_000, "a")],
+)
+def test_a_long_sum_is_shared_among_blocks(m, n, k, transposed):
+    problem = dense_problem("bfloat16", m, n, k, 2, transposed)
+    assert "each sum in" in hopper.plan(problem, discovery.find_gpu()).summary
+    check_matmul("hopper", (2, m, k), (2, k, n), "bfloat16", transposed)
+    check_gemm("hopper", (2, m, k), (2, k, n), "float16", c_dtype="float32")
 
 
 def test_a_tail_in_k_does_not_read_the_next_matrix():

@@ -20,6 +20,7 @@ from jax_gemm.implementations import (
     tiny,
     to_complex,
 )
+from jax_gemm.plan import Plan
 from jax_gemm.problem import Scaling
 from jax_gemm.runtime import compiler
 
@@ -117,6 +118,6 @@ def test_hopper_in_every_tiling(tile):
         tiling = hopper_tiling.Tiling(staged, device, problem.n.size == 1024, *tile, *cluster)
         if not tiling.is_legal:
             continue
-        registers = compile_cleanly(hopper.plan_tiling(tiling, repacks), device)
+        registers = compile_cleanly(Plan(hopper.launch(tiling, 2), "", repacks), device)
         # With fewer, the consumers would wait for ever for registers that the block does not own.
         assert registers == 168

@@ -10,8 +10,8 @@ import pytest
 from support import (
     KERNELS,
     assert_same,
-    dense_problem,
     common_dtype,
+    dense_problem,
     each_implementation,
     exact,
     integers,

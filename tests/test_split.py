@@ -137,7 +137,7 @@ def test_the_bound_holds_on_short_sums(k, precision):
 
 @pytest.mark.parametrize("k", [64, K])
 def test_the_bound_holds_where_every_rounding_goes_the_same_way(k):
-    """One large term, then terms that the tensor cores' alignment cuts short, of the worst parts."""
+    """One large term, then small ones that the tensor cores cut short as they align them."""
     a = np.full((M, k), 1 + 2.0**-11 - 3 * 2.0**-23) * powers(-16, -8, M)[:, None]
     b = np.full((k, N), 1 + 2.0**-11 - 3 * 2.0**-23) * powers(-16, -8, N)
     a[:, 0], b[0] = 1 + 2.0**-11 - 2.0**-23, 1 + 2.0**-11 - 2.0**-23

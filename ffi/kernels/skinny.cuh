@@ -3,7 +3,7 @@
 // axes, in any order, so no layout needs a transposition.
 //
 // Several blocks may take turns along a long sum, and each stores a whole copy of its
-// tile for skinny/finish.cuh to add up.
+// tile for partial_sums.cuh to add up.
 //
 // Config: Out, kThreads, kResidentBlocks, kStages, kSharedBytes, kOuterAxes, kOuterSummedAxes, and
 // what the sums, the boxes and Scaling ask for. Macro: SUMS, the class that multiplies.

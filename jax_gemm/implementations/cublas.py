@@ -5,6 +5,7 @@ import math
 from jax_gemm.device import Device, gpu_refusal
 from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS, is_exact
 from jax_gemm.implementations import xla_speed
+from jax_gemm.implementations.cublas_blocks import lower_triangle
 from jax_gemm.implementations.cublas_layout import needs_tables, stage
 from jax_gemm.implementations.cublas_steps import Steps
 from jax_gemm.plan import BlasSteps, Plan
@@ -44,6 +45,8 @@ def advantage(problem: Problem, device: Device) -> str | None:
         return _integer_advantage(staged, device)
     if repacks:
         return None
+    if problem.gram:
+        return _gram_advantage(staged)
     return _indexing_advantage(staged) if problem.indexing else _scaling_advantage(staged)
 
 
@@ -53,6 +56,14 @@ def _integer_advantage(problem: Problem, device: Device) -> str | None:
     fills_tiles = min(problem.m.size, problem.n.size) >= 128
     if fills_tiles and xla_speed.is_slower_than(seconds, problem, device):
         return "XLA does not use the tensor cores for these integer types"
+    return None
+
+
+def _gram_advantage(problem: Problem) -> str | None:
+    if sum(1 for _ in lower_triangle(problem)) > 1:
+        return "XLA would compute both triangles"
+    if problem.m.size >= 64 and problem.buffer_bytes("c") >= 4 << 20:
+        return "XLA would copy the result to mirror it"
     return None
 
 

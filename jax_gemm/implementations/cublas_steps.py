@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from jax_gemm.device import Device
 from jax_gemm.elements import is_exact
 from jax_gemm.implementations import arguments
+from jax_gemm.implementations.cublas_blocks import Block, bands, lower_triangle
 from jax_gemm.implementations.cublas_layout import lines_of, needs_tables, padded_k
 from jax_gemm.implementations.source import kernel_source
 from jax_gemm.plan import (
@@ -27,8 +28,8 @@ _THREADS = 256
 _SCRATCH_ALIGNMENT_BYTES = 256
 _POINTER_BYTES = 8
 _LEAST_CHUNK_BYTES = 16 << 20
-GRAM_BANDS = 8
-_LEAST_BAND_ROWS = 512
+_MIRRORED_SIDE = 32  # of the patch that a warp takes
+_NO_BLOCK = Block(range(0), range(0))
 
 
 class _Pass(enum.IntEnum):
@@ -63,7 +64,7 @@ class Steps:
 
     @property
     def triangular(self) -> bool:
-        """Each band of rows stops at the diagonal, and a last pass fills in the rest."""
+        """The calls cover one triangle, and a last pass fills in the other."""
         return self.problem.gram and not is_exact(self.problem.dtype)
 
     @property
@@ -79,9 +80,6 @@ class Steps:
     def chunk_rows(self) -> int:
         """The rows of each matrix in one cuBLAS call: wide sums take about the result's room."""
         rows = self.problem.m.size
-        if self.triangular:
-            bands = min(GRAM_BANDS, max(1, rows // _LEAST_BAND_ROWS))
-            return round_up(ceil_div(rows, bands), 128)
         if not self.wide:
             return rows
         room = max(_LEAST_CHUNK_BYTES, self.problem.bytes)
@@ -112,74 +110,73 @@ class Steps:
 
     def __iter__(self) -> Iterator[Launch | BlasCall]:
         problem = self.problem
-        elements = problem.buffer_bytes("c") // problem.element_bytes("c")
+        elements = problem.outputs
         if self.saves_addend:
             yield self._launch(_Pass.SAVE_SCALED_ADDEND, elements)
-        for first in range(0, problem.m.size, self.chunk_rows):
-            rows = range(first, min(first + self.chunk_rows, problem.m.size))
+        for block in (
+            lower_triangle(problem) if self.triangular else bands(problem, self.chunk_rows)
+        ):
             if needs_tables(problem):
-                yield self._launch(_Pass.FILL_TABLES, problem.batch_size, rows)
-            yield self._call(rows)
+                yield self._launch(_Pass.FILL_TABLES, problem.batch_size, block)
+            yield self._call(block)
             if self.wide:
-                yield self._launch(_Pass.NARROW, self._wide_bytes(len(rows)) // 16, rows)
+                yield self._launch(_Pass.NARROW, self._wide_bytes(len(block.rows)) // 16, block)
         if self.guarded:
             yield self._launch(_Pass.RESTORE_SCALED_ADDEND, elements)
         if self.triangular:
-            side = problem.m.size
-            yield self._launch(
-                _Pass.MIRROR, problem.batch_size * round_up(side, 4) * round_up(side, 8)
-            )
+            patches = problem.batch_size * ceil_div(problem.m.size, _MIRRORED_SIDE) ** 2
+            yield self._launch(_Pass.MIRROR, 32 * patches)
 
-    def _call(self, rows: range) -> BlasCall:
+    def _call(self, block: Block) -> BlasCall:
         problem = self.problem
         scaled = problem.scaling and not self.wide
         alpha, beta, *_ = problem.extra_positions if scaled else (0, 0)
         exact = is_exact(problem.dtype)
         return BlasCall(
             (
-                rows.stop if self.triangular else problem.n.size,
-                len(rows),
+                len(block.columns),
+                len(block.rows),
                 padded_k(problem),
-                problem.batch_size,
+                problem.batch_size * block.repeats,
             ),
             "int8" if exact else problem.dtype,
             "int32" if exact else problem.out_dtype,
             tf32=problem.dtype in ("float32", "complex64") and not problem.highest,
             tables=needs_tables(problem),
             scalars=(alpha, beta) if scaled else None,
-            matrices=tuple(self._matrices(buffer, rows) for buffer in ("b", "a", "c")),
+            matrices=tuple(self._matrices(buffer, block) for buffer in ("b", "a", "c")),
         )
 
-    def _matrices(self, buffer: Buffer, rows: range) -> BlasMatrices:
+    def _matrices(self, buffer: Buffer, block: Block) -> BlasMatrices:
         problem = self.problem
         scratch = problem.position("c") + 1
         if buffer == "c" and self.wide:
             matrices = BlasMatrices(
-                scratch, self.spare_at, "N", self.wide_pitch, len(rows) * self.wide_pitch
+                scratch, self.spare_at, "N", self.wide_pitch, len(block.rows) * self.wide_pitch
             )
         else:
             k_major, leading = lines_of(problem, buffer)
             transposed = buffer != "c" and k_major == (buffer == "b")
             matrices = BlasMatrices(
                 problem.position(buffer),
-                rows.start * problem.m.stride(buffer) * problem.element_bytes(buffer),
+                block.start(problem, buffer) * problem.element_bytes(buffer),
                 "C" if problem.is_conjugated(buffer) else "NT"[transposed],
                 leading,
-                problem.batch_loops[0].stride(buffer),
+                block.stride(problem, buffer),
             )
         if not needs_tables(problem):
             return matrices
         table = self.workspace_bytes + BUFFERS.index(buffer) * problem.batch_size * _POINTER_BYTES
         return matrices._replace(buffer=scratch, byte_offset=table, stride=0)
 
-    def _launch(self, which: _Pass, items: int, rows: range = range(0)) -> Launch:
+    def _launch(self, which: _Pass, items: int, block: Block = _NO_BLOCK) -> Launch:
         problem = self.problem
         config = {"kThreads": _THREADS, "kWide": self.wide, "kBatchAxes": len(problem.batch_loops)}
         positions = [*map(problem.position, BUFFERS), problem.position("c") + 1]
         layout = (
             *(which, items, self.workspace_bytes, self.spare_at),
-            *(problem.batch_size, len(rows), self.wide_pitch),
-            *(rows.start * problem.m.stride(buffer) for buffer in BUFFERS),
+            *(problem.batch_size, len(block.rows), self.wide_pitch),
+            *(block.start(problem, buffer) for buffer in BUFFERS),
             *arguments.axis_words([problem.m, problem.n, *problem.batch_loops]),
         )
         # A guard nearly always returns at once, and a small grid does that soonest.

@@ -1,14 +1,12 @@
 """16-bit floats, 8-bit integers and bools on Hopper's tensor cores, with 32-bit sums."""
 
-from collections.abc import Mapping
-
 from jax_gemm.device import Device
 from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS
-from jax_gemm.implementations import arguments, hopper_loop, xla_speed
+from jax_gemm.implementations import arguments, hopper_loop, partial_sums, xla_speed
 from jax_gemm.implementations import hopper_layout as layout
 from jax_gemm.implementations.hopper_tiling import BOX_SIDE, WARP_ROWS, Tiling, best_tiling
 from jax_gemm.implementations.source import kernel_source
-from jax_gemm.plan import Plan, Pointer, Repack, Words
+from jax_gemm.plan import Launch, Passes, Plan, Pointer, Words
 from jax_gemm.problem import BUFFERS, Problem
 
 _REPACKED_BYTES_A_SECOND = 0.5e12
@@ -29,6 +27,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 def advantage(problem: Problem, device: Device) -> str | None:
     if problem.dtype in HALF_FLOATS:
+        if problem.gram:
+            return _gram_advantage(problem)
         return _unaligned_advantage(problem) or _addend_advantage(problem)
     staged, repacks = layout.stage(problem)
     tiling = best_tiling(staged, device, layout.is_mappable(staged, "c"))
@@ -38,6 +38,13 @@ def advantage(problem: Problem, device: Device) -> str | None:
     )
     if xla_speed.is_slower_than(seconds + copied / _REPACKED_BYTES_A_SECOND, problem, device):
         return "XLA does not use the tensor cores for these integer types"
+    return None
+
+
+def _gram_advantage(problem: Problem) -> str | None:
+    copies = bool(layout.stage(problem)[1])
+    if problem.m.size >= (512 if copies else 48):
+        return "XLA would compute both triangles, and then mirror one"
     return None
 
 
@@ -72,11 +79,20 @@ def _unaligned_advantage(problem: Problem) -> str | None:
 
 def plan(problem: Problem, device: Device) -> Plan:
     problem, repacks = layout.stage(problem)
-    return plan_tiling(best_tiling(problem, device, layout.is_mappable(problem, "c")), repacks)
+    tiling = best_tiling(problem, device, layout.is_mappable(problem, "c"))
+    call: Launch | Passes
+    if tiling.splits == 1:
+        call = launch(tiling, problem.position("c"))
+    else:
+        product = launch(tiling, partial_sums.position(problem))
+        call = partial_sums.added_up(product, problem, device, tiling.splits)
+    return Plan(call, str(tiling), repacks, hermitian=True)
 
 
-def plan_tiling(tiling: Tiling, repacks: Mapping[int, Repack]) -> Plan:
+def launch(tiling: Tiling, target: int) -> Launch:
+    """`target` is the position of the buffer that it stores to."""
     problem, aligned = tiling.problem, tiling.aligned_result
+    result_map = layout.tensor_map(problem, "c", WARP_ROWS)._replace(buffer=target)
     batch_strides = [axis.c for axis in problem.batch[::-1]]
     batch_strides += [0] * (layout.MAX_BATCH_AXES - len(batch_strides))
     config = {
@@ -85,16 +101,15 @@ def plan_tiling(tiling: Tiling, repacks: Mapping[int, Repack]) -> Plan:
         "kAlignedPairs": aligned and problem.n.size % 2 == 0 and problem.element_bytes("c") > 1,
     }
     preamble = f"#define ALIGNED_RESULT {int(aligned)}\n{hopper_loop.preamble(tiling)}"
-    launch = hopper_loop.launch(
+    return hopper_loop.launch(
         tiling,
         kernel_source("hopper.cuh", problem, config, preamble),
         (
             layout.tensor_map(problem, "a", BOX_SIDE),
             layout.tensor_map(problem, "b", BOX_SIDE),
-            *([layout.tensor_map(problem, "c", WARP_ROWS)] if aligned else []),
-            Pointer(problem.position("c")),
+            *([result_map] if aligned else []),
+            Pointer(target),
             Words((problem.m.size, problem.n.size, problem.m.c, *batch_strides)),
             arguments.scaling_operands(problem),
         ),
     )
-    return Plan(launch, str(tiling), repacks, hermitian=True)

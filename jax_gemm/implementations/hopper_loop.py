@@ -33,6 +33,7 @@ def config(tiling: Tiling) -> Fields:
         "kTileN": tiling.tile_n,
         "kPingPong": tiling.ping_pong,
         "kParts": tiling.parts,
+        "kPartialSums": tiling.splits > 1,
         "kStages": tiling.stages,
         "kClusterM": tiling.cluster_m,
         "kClusterN": tiling.cluster_n,

@@ -6,8 +6,10 @@ import math
 from collections.abc import Iterator
 
 from jax_gemm.device import Device
+from jax_gemm.elements import HALF_FLOATS
 from jax_gemm.implementations import hopper_layout as layout
-from jax_gemm.problem import Buffer, Problem, ceil_div, round_up
+from jax_gemm.implementations import partial_sums
+from jax_gemm.problem import Axis, Buffer, Problem, ceil_div, round_up
 
 BOX_SIDE = 64
 WARP_ROWS = 16
@@ -28,6 +30,9 @@ CLUSTERS = ((2, 1), (1, 2), (1, 1))
 
 _PRODUCTS_PER_CYCLE = 2048  # of one multiprocessor. 8-bit blocks are twice as deep, and as fast
 _MEMORY_BYTES_PER_CYCLE = 2500
+_BLOCK_BYTES_PER_CYCLE = 24  # that one block's stages can draw from memory
+_LAUNCH_CYCLES = 3400
+_LEAST_SPLIT_BLOCKS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Tiling:
     cluster_m: int
     cluster_n: int
     parts: int = 1  # of each operand, whose products are summed
+    splits: int = 1  # of each sum. `problem` then has the partial results as its outermost axis
     warp_bytes: int | None = None  # of scratch, for an epilogue other than the plain ones
 
     def __str__(self) -> str:
@@ -48,6 +54,7 @@ class Tiling:
         return (
             f"{self.tile_m}x{self.tile_n} tiles{turns}, {self.stages} stages, "
             f"{self.cluster_m}x{self.cluster_n} clusters"
+            + (f", each sum in {self.splits} parts" if self.splits > 1 else "")
         )
 
     @property
@@ -89,7 +96,8 @@ class Tiling:
 
     @property
     def k_blocks(self) -> int:
-        return ceil_div(self.problem.k_size * self.problem.element_bytes("a"), _LINE_BYTES)
+        depth_bytes = self.problem.k_size * self.problem.element_bytes("a")
+        return ceil_div(depth_bytes, _LINE_BYTES * self.splits)
 
     @property
     def band_rows(self) -> int:
@@ -146,8 +154,26 @@ class Tiling:
 
         waves = ceil_div(self.cluster_tiles, self.clusters)
         computing = waves * (self.k_blocks * k_block + each_tile) + once
-        moving = self.problem.bytes / _MEMORY_BYTES_PER_CYCLE + 0.3 * waves * self.k_blocks * lines
-        return _soft_max(computing, moving, power=6)
+        rate = min(_MEMORY_BYTES_PER_CYCLE, _BLOCK_BYTES_PER_CYCLE * self.clusters * self.cluster)
+        moving = self.problem.bytes / rate + 0.3 * waves * self.k_blocks * lines
+        adding = _LAUNCH_CYCLES + self.problem.buffer_bytes("c") / _MEMORY_BYTES_PER_CYCLE
+        return _soft_max(computing, moving, power=6) + (adding if self.splits > 1 else 0)
+
+    def with_partial_sums(self) -> "Tiling | None":
+        """The same tiles with each sum split among the idle multiprocessors, if it can be."""
+        problem = self.problem
+        idle = self.device.multiprocessors // (self.cluster_tiles * self.cluster)
+        splits = min(idle, self.k_blocks // _LEAST_SPLIT_BLOCKS)
+        if (
+            splits < 2
+            or problem.dtype not in HALF_FLOATS
+            or len(problem.batch) == layout.MAX_BATCH_AXES
+        ):
+            return None
+        batch = (Axis(splits, 0, 0, problem.outputs), *problem.batch)
+        partial = dataclasses.replace(partial_sums.unrounded(problem), batch=batch)
+        aligned = layout.is_mappable(partial, "c")
+        return dataclasses.replace(self, problem=partial, aligned_result=aligned, splits=splits)
 
 
 def _soft_max(first: float, second: float, power: int) -> float:
@@ -163,5 +189,10 @@ def tilings(problem: Problem, device: Device, aligned_result: bool) -> Iterator[
     return (tiling for tiling in every if tiling.is_legal)
 
 
+@functools.lru_cache(maxsize=16)
 def best_tiling(problem: Problem, device: Device, aligned_result: bool) -> Tiling:
-    return min(tilings(problem, device, aligned_result), key=lambda tiling: tiling.cycles)
+    whole = list(tilings(problem, device, aligned_result))
+    if problem.gram:  # both triangles come out the same, and may take no longer than one
+        whole += tilings(dataclasses.replace(problem, gram=False), device, aligned_result)
+    partial = filter(None, (tiling.with_partial_sums() for tiling in whole))
+    return min((*whole, *partial), key=lambda tiling: tiling.cycles)

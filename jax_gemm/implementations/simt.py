@@ -96,7 +96,10 @@ def plan(problem: Problem, device: Device) -> Plan:
 
 
 def plain_tile(problem: Problem, device: Device) -> Tile:
-    return best_tile(problem, device, TILES[_word_bytes(problem)])
+    tiles = TILES[_word_bytes(problem)]
+    # Mirroring the largest patches takes too long to compile.
+    usable = [x for x in tiles if not problem.gram or x.thread_rows * x.thread_columns <= 32]
+    return best_tile(problem, device, usable)
 
 
 def _padded_products(problem: Problem, device: Device, tile: Tile) -> float:

@@ -1,11 +1,8 @@
 """Products with a few rows or columns, at the speed of memory."""
 
-import dataclasses
-import math
-
 from jax_gemm.device import Device, gpu_refusal
-from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, FLOATS, HALF_FLOATS, REAL_PARTS
-from jax_gemm.implementations import arguments
+from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, FLOATS, REAL_PARTS
+from jax_gemm.implementations import arguments, hopper, hopper_layout, partial_sums
 from jax_gemm.implementations.skinny_threads import Division, divide
 from jax_gemm.implementations.skinny_tile import (
     ROLES_OF,
@@ -21,11 +18,10 @@ from jax_gemm.implementations.skinny_tile import (
     with_few_rows,
 )
 from jax_gemm.implementations.source import Fields, kernel_source
-from jax_gemm.plan import Kernel, Launch, Passes, Plan, Pointer, Words
-from jax_gemm.problem import UNIT_AXIS, Problem, ceil_div, power_of_two_at_most, total_size
+from jax_gemm.plan import Kernel, Launch, Plan, Pointer, Words
+from jax_gemm.problem import UNIT_AXIS, Problem, ceil_div, total_size
 
 MAX_ROWS = 256
-_FINISH_THREADS = 256
 _STAGES = 3
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 _SPARE_REGISTERS = (56, 88)  # in a single step, and in a loop, which keeps its addresses
@@ -58,15 +54,16 @@ def suits(problem: Problem, device: Device) -> bool:
     if n * max(m, k) * problem.element_bytes("b") < 4096 and k <= 32:
         return False  # a batch of tiny matrices
     if takes_tensor_cores(problem):
-        return m <= 64
+        # `hopper` keeps more bytes in flight, if it can fill its boxes and read them in place.
+        long_lines = min(n, k) >= 64 and hopper.refusal(problem, device) is None
+        return m <= 64 and not (long_lines and not hopper_layout.stage(problem)[1])
     return m <= 32 and _multiplications_a_byte(problem) <= 6
 
 
 def _multiplications_a_byte(problem: Problem) -> float:
     """Real ones, with those of float64 counted twice."""
-    parts = math.prod(2 if problem.dtype_of(x) in REAL_PARTS else 1 for x in ("a", "b"))
     is_double = problem.dtype in ("float64", "complex128")
-    return total_size(problem.axes) * parts * (2 if is_double else 1) / problem.bytes
+    return problem.real_products * (2 if is_double else 1) / problem.bytes
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
@@ -85,13 +82,9 @@ def plan(problem: Problem, device: Device) -> Plan:
 
 def _splits(tile: Tile, device: Device) -> int:
     """The blocks that share each sum: enough to fill the GPU, if partial results are small."""
-    partial_bytes = _outputs(tile.problem) * sum_bytes(tile.problem)
+    partial_bytes = tile.problem.outputs * sum_bytes(tile.problem)
     filling = _WAVE_BLOCKS * device.multiprocessors // tile.count
     return max(1, min(filling, tile.steps // 4, tile.problem.bytes // (8 * partial_bytes)))
-
-
-def _outputs(problem: Problem) -> int:
-    return problem.buffer_bytes("c") // problem.element_bytes("c")
 
 
 def plan_tile(tile: Tile, device: Device, splits: int) -> Plan:
@@ -103,8 +96,7 @@ def plan_tile(tile: Tile, device: Device, splits: int) -> Plan:
     hermitian = problem.dtype not in REAL_PARTS  # every sum has the same order
     if splits == 1:
         return Plan(launch, summary, hermitian=hermitian)
-    scratch = splits * _outputs(problem) * sum_bytes(problem)
-    passes = Passes((launch, _finish(problem, device, splits)), (scratch,))
+    passes = partial_sums.added_up(launch, problem, device, splits)
     return Plan(passes, f"{summary}, each sum in {splits} parts", hermitian=hermitian)
 
 
@@ -122,12 +114,10 @@ def _operand_config(division: Division, box: Box) -> Fields:
 
 def _product(division: Division, device: Device, splits: int) -> Launch:
     tile, (a, b, c), (m, n, k) = division.tile, division.boxes, division.shares
-    problem, outputs = tile.problem, _outputs(tile.problem)
-    target = problem.position("c") + (splits > 1)
-    stored = problem
+    problem, outputs = tile.problem, tile.problem.outputs
+    stored, target = problem, problem.position("c")
     if splits > 1:
-        wide = "float32" if problem.dtype in HALF_FLOATS else problem.dtype
-        stored = dataclasses.replace(problem, out_dtype=wide, scaling=None)
+        stored, target = partial_sums.unrounded(problem), partial_sums.position(problem)
     c_vectors = c.vectors(CHUNK_BYTES // stored.element_bytes("c"), outputs * (splits > 1))
 
     stages = min(_STAGES, tile.steps, max(2, device.shared_bytes // (a.bytes + b.bytes)))
@@ -171,22 +161,4 @@ def _product(division: Division, device: Device, splits: int) -> Launch:
         blocks=tile.count * splits,
         threads=THREADS,
         shared_bytes=shared_bytes,
-    )
-
-
-def _finish(problem: Problem, device: Device, splits: int) -> Launch:
-    outputs, result = _outputs(problem), problem.position("c")
-    lanes = min(power_of_two_at_most(splits / 4), _FINISH_THREADS // 4)
-    config = {"kThreads": _FINISH_THREADS, "kLanes": lanes}
-    return Launch(
-        Kernel(kernel_source("skinny/finish.cuh", problem, config), f"sm_{device.capability}"),
-        device.capability,
-        (
-            Pointer(result + 1),
-            Pointer(result),
-            arguments.scaling_operands(problem),
-            Words((outputs, splits)),
-        ),
-        blocks=ceil_div(outputs, _FINISH_THREADS // lanes),
-        threads=_FINISH_THREADS,
     )

@@ -165,9 +165,12 @@ def _among_threads(boxes: tuple[Box, ...], groups: tuple[int, int, int]) -> Divi
 
 
 def _among_warps(boxes: tuple[Box, ...]) -> Division:
-    """Lines that are an odd number of 16-byte pieces apart are free of conflicts."""
+    """Padding frees lines of conflicts, but makes short ones slower to copy."""
     tile = boxes[0].tile
     sizes = [role.size for role in tile.roles]
+    padded = tuple(
+        dataclasses.replace(x, padded=int(x.buffer == "c" or x.line_bytes >= 128)) for x in boxes
+    )
     divisions = []
     for groups in _grids(THREADS // WARP):
         if all(
@@ -175,9 +178,7 @@ def _among_warps(boxes: tuple[Box, ...]) -> Division:
         ):
             strides = (WARP, WARP * groups[0], WARP * groups[0] * groups[1])
             shares = tuple(map(Share, sizes, groups, [TENSOR_SIDE] * 3, strides))
-            divisions.append(
-                Division(shares, tuple(dataclasses.replace(x, padded=1) for x in boxes))
-            )
+            divisions.append(Division(shares, padded))
 
     def cost(division: Division) -> tuple[int, int]:
         m, n, k = division.shares

@@ -28,7 +28,8 @@ from jax_gemm.problem import (
 
 THREADS = 128
 TENSOR_SIDE = 16
-STAGE_BYTES = 20 * 1024
+STAGE_BYTES = 24 * 1024
+K_MAJOR_RATIO = 2
 _SUM_BYTES_A_THREAD = 256
 _LINE_BYTES = 256  # shorter runs of b waste the memory's time
 
@@ -149,13 +150,14 @@ def tile_of(problem: Problem, device: Device, stage_bytes: int = STAGE_BYTES) ->
 
     # Every tile reads a again, so b's part must be the larger by far.
     k_major = min(axis.b for axis in problem.k) == 1
-    width = max(32 if k_major else _LINE_BYTES // b_bytes, power_of_two_at_least(4 * m.size))
+    least, ratio = (32, K_MAJOR_RATIO) if k_major else (_LINE_BYTES // b_bytes, 4)
+    width = max(least, power_of_two_at_least(ratio * m.size))
     n = Role.of(columns, "b", min(width, widest), n_unit)
     depth = power_of_two_at_most(stage_bytes // (m.size * a_bytes + n.size * b_bytes))
     k = Role.of(problem.k, "b", depth, k_unit)
     if k.tile_count == 1:  # a short sum leaves room for more columns, if they fill the GPU
-        room = stage_bytes // max(k.size * b_bytes, m.size * sum_bytes(problem))
-        spread = problem.buffer_bytes("c") // problem.element_bytes("c") // m.size
+        room = stage_bytes // max(k.size * b_bytes, m.size * problem.element_bytes("c"))
+        spread = problem.outputs // m.size
         wider = power_of_two_at_most(min(room, spread // (2 * device.multiprocessors)))
         n = Role.of(columns, "b", min(max(width, wider), widest), n_unit)
     return Tile(problem, (m, n, k), tensor_cores)
@@ -199,6 +201,10 @@ class Box:
     @property
     def bytes(self) -> int:
         return self.elements * self.held_bytes
+
+    @property
+    def line_bytes(self) -> int:
+        return self.spans[0][1].extent * self.held_bytes
 
     def paddings(self) -> Iterator[Self]:
         yield self

@@ -5,14 +5,17 @@ import functools
 import math
 
 from jax_gemm.device import Device
-from jax_gemm.implementations import arguments, hopper_loop, simt, split_parts, staging
+from jax_gemm.implementations import arguments, hopper_loop, simt, split_parts, staging, xla_speed
 from jax_gemm.implementations.hopper_tiling import BOX_SIDE, CLUSTERS, WARP_ROWS, Tiling
 from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.implementations.split_parts import Operand, operands_of, verdicts_position
 from jax_gemm.plan import Launch, Passes, Plan, Pointer, Pointers, Repack, Words
-from jax_gemm.problem import Axis, Problem
+from jax_gemm.problem import Axis, Problem, ceil_div
 
-TAKE_TURNS = True
+_MAX_EXTENT = 2**29
+_MARGIN = 1.12
+_PASSES_SECONDS = 9e-6  # to launch all five
+_CUT_BYTES_A_SECOND = 2.6e12
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -28,15 +31,32 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return None
 
 
-_MAX_EXTENT = 2**29
-
-
 def suits(problem: Problem, device: Device) -> bool:
-    return advantage(problem, device) is not None
+    """Whether it is clearly faster than cuBLAS, which is also what XLA runs."""
+    return xla_speed.float32_seconds(problem, device) > _MARGIN * _seconds(problem, device)
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
-    return None
+    if not suits(problem, device):
+        return None
+    if problem.highest:
+        return "XLA does not use the tensor cores at this precision"
+    return "float16 has the digits of XLA's TF32, at twice the rate"
+
+
+def _seconds(problem: Problem, device: Device) -> float:
+    """On the fast route: a fit to Hopper timings."""
+    problem, repacks = _stage(problem)
+    tiling = best_tiling(problem, device, slow=False)
+    operand_bytes = problem.buffer_bytes("a") + (0 if problem.gram else problem.buffer_bytes("b"))
+    moved = operand_bytes * (1 + tiling.parts / 2 + 2 * bool(repacks))
+    waves = ceil_div(tiling.cluster_tiles, tiling.clusters)
+    multiplying = (
+        tiling.cycles / hopper_loop.CYCLES_A_SECOND * (1.5 if _is_careful(tiling) else 1.1)
+    )
+    return (
+        _PASSES_SECONDS + moved / _CUT_BYTES_A_SECOND + multiplying + waves * tiling.tile_n * 22e-9
+    )
 
 
 @functools.lru_cache(maxsize=16)
@@ -66,12 +86,14 @@ def _real_product(problem: Problem, dtype: str) -> Problem:
     batch = Axis(problem.batch_size, a.matrices > 1, b.matrices > 1, 1)
     m, n = Axis(a.lines, a_line, 0, b.lines), Axis(b.lines, 0, b_line, 1)
     k = Axis(problem.k_size, a_k, b_k, 0)
-    return Problem((batch,), m, n, (k,), dtype, "float32", gram=problem.gram)
+    return Problem((batch,), m, n, (k,), dtype, "float32", problem.highest, gram=problem.gram)
 
 
 def tilings(problem: Problem, device: Device, slow: bool) -> list[Tiling]:
     real = _real_product(problem, split_parts.part_dtype(slow))
     parts = split_parts.part_count(problem, slow)
+    # With several parts a thread holds several sums an element. Mirroring is slow to compile.
+    widest = 128 if parts > 1 else 192 if problem.gram else 256
     return [
         Tiling(
             real,
@@ -81,24 +103,32 @@ def tilings(problem: Problem, device: Device, slow: bool) -> list[Tiling]:
             parts=parts,
             warp_bytes=(WARP_ROWS + width) * split_parts.LINE_BYTES,
         )
-        # A thread holds several sums for each element if there are several parts.
-        for width in ((256, 192, 128, 64) if parts == 1 else (128, 64))
+        for width in range(widest, 0, -BOX_SIDE)
         # The blocks of a cluster could not skip tiles on their own.
         for cluster in (((1, 1),) if slow else CLUSTERS)
     ]
 
 
 def best_tiling(problem: Problem, device: Device, slow: bool) -> Tiling:
-    return min(tilings(problem, device, slow), key=lambda tiling: tiling.cycles)
+    options = tilings(problem, device, slow)
+    if (
+        problem.highest
+    ):  # the careful tiles are slow, so only for multiprocessors with time to spare
+        narrow = [
+            x
+            for x in options
+            if _is_careful(x) and (x.cluster_tiles == x.clusters or x.columns * x.cluster_n == 1)
+        ]
+        options = narrow or [x for x in options if not _is_careful(x)]
+    return min(options, key=lambda tiling: tiling.cycles)
 
 
-def summation(problem: Problem, tiling: Tiling) -> tuple[int, bool]:
-    """The chains of each stage, and whether sums are compensated."""
-    if not problem.highest:
-        return 1, False
-    if tiling.tile_n == 64:
-        return 4, True
-    return (2, True) if problem.k_size < 1024 else (1, False)
+def _is_careful(tiling: Tiling) -> bool:
+    """The narrowest tiles have the registers for shorter chains, and for compensated sums.
+
+    They serve small results, where XLA is at its most accurate because it splits each sum.
+    """
+    return tiling.problem.highest and tiling.tile_n == BOX_SIDE
 
 
 def _operand_config(operand: Operand) -> Fields:
@@ -108,7 +138,6 @@ def _operand_config(operand: Operand) -> Fields:
 
 def _product(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
     a, b = operands_of(problem)
-    chains, compensated = summation(problem, tiling)
     others = (problem.n.size, *(axis.c for axis in (problem.m, *problem.batch)))
     config: Fields = {
         **hopper_loop.config(tiling),
@@ -116,9 +145,8 @@ def _product(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
         "kABatchMask": 3,
         "kBBatchMask": 3,
         "kSlow": slow,
-        "kChains": chains,
-        "kCompensated": compensated,
-        "kTakeTurns": TAKE_TURNS,
+        "kChains": 4 if _is_careful(tiling) else 1 + problem.highest,
+        "kCompensated": _is_careful(tiling),
         "kLoops": len(problem.batch_loops),
         "kAlignedPairs": problem.n.c == 1 and math.gcd(*others) % 2 == 0 and not problem.gram,
         "A": _operand_config(a),

@@ -46,6 +46,19 @@ def _gathering_seconds(problem: Problem) -> float:
     return problem.pairs * (a + b + 2 * min(a, b) + scattered) / _COPIED_BYTES_A_SECOND
 
 
+def float32_seconds(problem: Problem, device: Device) -> float:
+    """For float32 and complex64, whose real operands it makes complex."""
+    is_complex = problem.dtype == "complex64"
+    rate = 53e12 if problem.highest else 180e12 if is_complex else 405e12
+    operations = (8 if is_complex else 2) * total_size(problem.axes)
+    share = device.multiprocessors / _HOPPER_MULTIPROCESSORS
+    return (
+        LAUNCH_SECONDS
+        + operations / (rate * share)
+        + problem.buffer_bytes("c") / _COPIED_BYTES_A_SECOND / 2
+    )
+
+
 def is_slower_than(seconds: float, problem: Problem, device: Device) -> bool:
     margin = 1.15 if device.is_measured else 2
     return max(_integer_seconds(problem, device), _gathering_seconds(problem)) > margin * seconds

@@ -17,6 +17,7 @@ struct DenseGrid {
 
 // Tiles go down the columns of a band of rows, so those in flight together form a near-square
 // patch and share their operands in L2. With Config::kGram, those above the diagonal are left out.
+// With kPartialSums, the outermost batch axis counts the parts of each sum.
 template <class Config>
 class DenseScheduler {
   using Shape = Geometry<Config>;
@@ -45,6 +46,8 @@ class DenseScheduler {
     tile.row = (row * Config::kClusterM + rank % Config::kClusterM) * Config::kTileM;
     tile.column = (column * Config::kClusterN + rank % Config::kClusterN) * Config::kTileN;
     tile.k_blocks = grid_.k_blocks;
+    tile.first_k_block = 0;
+    if constexpr (Config::kPartialSums) tile.first_k_block = tile.batch.at[Config::kBatchAxes - 1] * tile.k_blocks;
     index_ += gridDim.x / Shape::kClusterSize;
     return true;
   }

@@ -24,7 +24,7 @@ void produce(Pipeline<Config> pipeline, Scheduler scheduler, const Loader& loade
   for (Tile tile; scheduler.next(tile);) {
     for (int k_block = 0; k_block < tile.k_blocks; ++k_block, pipeline.advance()) {
       Barrier& full = pipeline.acquire();
-      loader.load(tile, k_block, pipeline.a_boxes(), pipeline.b_boxes(), full);
+      loader.load(tile, tile.first_k_block + k_block, pipeline.a_boxes(), pipeline.b_boxes(), full);
     }
   }
   if constexpr (Geometry<Config>::kClusterSize > 1) pipeline.drain();
@@ -38,7 +38,6 @@ void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, 
   const int first_slab = Config::kPingPong ? 0 : consumer * Shape::kSlabs;
   typename Shape::SlabSums sums[Shape::kSlabs] = {};
   Tile tile;
-  [[maybe_unused]] u32 turn = consumer;
   for (u32 number = 0; scheduler.next(tile); ++number) {
     if (Config::kPingPong && number % kConsumers != consumer) {
       pipeline.skip(tile.k_blocks);
@@ -53,7 +52,7 @@ void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, 
       multiply_tile(pipeline, tile.k_blocks, number, first_slab, sums);
     } else {
       static_assert(Config::kParts == 1 || (Shape::kSlabs == 1 && !Config::kPingPong));
-      multiply_parts(pipeline, tile.k_blocks, turn, first_slab, sums[0]);
+      multiply_parts(pipeline, tile.k_blocks, first_slab, sums[0]);
     }
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) {

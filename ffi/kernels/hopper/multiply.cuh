@@ -50,20 +50,16 @@ void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, in
 // or larger are taken, smallest first. The tensor cores truncate as they add, an error that does
 // not average out, so they only sum kChains short chains of each stage, and ordinary adds do the
 // rest. With kCompensated, what those adds round off starts the next stage's first chain.
-//
-// `turn` counts the stages that both consumers have taken, so that one adds while the other
-// multiplies.
 template <class Config, int kCount>
-void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, u32& turn, int slab,
+void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, int slab,
                     float (&sums)[kCount]) {
   constexpr int kChainSteps = kStepsABox / Config::kChains;
   float chains[Config::kChains][kCount] = {};
 #pragma unroll
   for (float& sum : sums) sum = 0;
 #pragma unroll 1
-  for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance(), turn += kConsumers) {
+  for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {
     pipeline.wait_until_full();
-    if constexpr (Config::kTakeTurns) pipeline.wait_for_turn(turn);
     pin(chains);
     wgmma_fence();
     bool started = Config::kCompensated;
@@ -81,7 +77,6 @@ void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, u32& turn, int sla
       issue_step(pipeline, chains[chain], slab, step, chain == 0 || step % kChainSteps > 0);
     }
     wgmma_commit();
-    if constexpr (Config::kTakeTurns) pipeline.pass_turn(turn);
     wgmma_wait<0>();
     pin(chains);
     pipeline.release(pipeline.stage());

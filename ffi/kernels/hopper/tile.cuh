@@ -35,11 +35,11 @@ struct StridedResult {
   }
 };
 
-// One block's piece of work: where its tile of the result starts, and how long its sum is.
+// One block's piece of work: where its tile of the result starts, and its part of the sum.
 struct Tile {
   int row, column;
   BatchIndex batch;
-  int k_blocks;
+  int first_k_block, k_blocks;
 };
 
 template <class Config>

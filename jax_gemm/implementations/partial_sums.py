@@ -1,0 +1,41 @@
+"""Long sums that several blocks share: each stores a partial result, and a last pass adds them."""
+
+import dataclasses
+
+from jax_gemm.device import Device
+from jax_gemm.elements import HALF_FLOATS
+from jax_gemm.implementations import arguments
+from jax_gemm.implementations.source import kernel_source
+from jax_gemm.plan import Kernel, Launch, Passes, Pointer, Words
+from jax_gemm.problem import Problem, ceil_div, power_of_two_at_most
+
+_THREADS = 256
+
+
+def unrounded(problem: Problem) -> Problem:
+    """The problem that has a partial result as its result."""
+    wide = "float32" if problem.dtype in HALF_FLOATS else problem.dtype
+    return dataclasses.replace(problem, out_dtype=wide, scaling=None)
+
+
+def position(problem: Problem) -> int:
+    """Of the partial results in the call. Each is laid out as the result is."""
+    return problem.position("c") + 1
+
+
+def added_up(product: Launch, problem: Problem, device: Device, splits: int) -> Passes:
+    lanes = min(power_of_two_at_most(splits / 4), _THREADS // 4)
+    source = kernel_source("partial_sums.cuh", problem, {"kThreads": _THREADS, "kLanes": lanes})
+    finish = Launch(
+        Kernel(source, f"sm_{device.capability}"),
+        device.capability,
+        (
+            Pointer(position(problem)),
+            Pointer(problem.position("c")),
+            arguments.scaling_operands(problem),
+            Words((problem.outputs, splits)),
+        ),
+        blocks=ceil_div(problem.outputs, _THREADS // lanes),
+        threads=_THREADS,
+    )
+    return Passes((product, finish), (splits * unrounded(problem).buffer_bytes("c"),))
