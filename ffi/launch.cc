@@ -18,9 +18,10 @@ constexpr uintptr_t kBufferAlignment = 16;
 std::atomic<uint64_t> launch_count{0};
 std::atomic<uint64_t> capture_count{0};
 
-// Only the width matters: the copy engine does no arithmetic for us.
-CUtensorMapDataType TensorMapType(int64_t element_bytes) {
-  switch (element_bytes) {
+// Unless the copy engine rounds for us, only the width matters.
+CUtensorMapDataType TensorMapType(const TensorMapArgument& map) {
+  if (map.rounds_to_tf32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  switch (map.element_bytes) {
     case 1:
       return CU_TENSOR_MAP_DATA_TYPE_UINT8;
     case 2:
@@ -30,7 +31,8 @@ CUtensorMapDataType TensorMapType(int64_t element_bytes) {
     case 8:
       return CU_TENSOR_MAP_DATA_TYPE_UINT64;
   }
-  throw std::invalid_argument(Concat("no tensor map has elements of ", element_bytes, " bytes"));
+  throw std::invalid_argument(
+      Concat("no tensor map has elements of ", map.element_bytes, " bytes"));
 }
 
 CUtensorMapSwizzle TensorMapSwizzle(int64_t bytes) {
@@ -51,7 +53,7 @@ CUtensorMapSwizzle TensorMapSwizzle(int64_t bytes) {
 void EncodeTensorMap(const TensorMapArgument& map, void* address, CUtensorMap* encoded) {
   constexpr uint32_t kEveryElement[kMaxTensorRank] = {1, 1, 1, 1, 1};
   Check(Cuda().cuTensorMapEncodeTiled(
-            encoded, TensorMapType(map.element_bytes), map.rank, address, map.sizes.data(),
+            encoded, TensorMapType(map), map.rank, address, map.sizes.data(),
             map.byte_strides.data() + 1, map.box.data(), kEveryElement,
             CU_TENSOR_MAP_INTERLEAVE_NONE, TensorMapSwizzle(map.swizzle_bytes),
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),

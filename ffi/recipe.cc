@@ -9,16 +9,18 @@ constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxListLength = 64;
 constexpr int64_t kMaxStructWords = 512;  // a kernel's parameters may fill 4 KiB
 
-enum ArgumentKind { kPointer, kWords, kTensorMap, kPointers };
+enum ArgumentKind { kPointer, kWords, kTensorMap, kPointers, kTf32TensorMap };
 
 size_t ReadBufferIndex(WordReader& reader, const Recipe& recipe) {
   return reader.Word("buffer index", 0, recipe.buffers.size() - 1);
 }
 
-TensorMapArgument ReadTensorMap(WordReader& reader, const Recipe& recipe) {
+TensorMapArgument ReadTensorMap(WordReader& reader, const Recipe& recipe, bool rounds_to_tf32) {
   TensorMapArgument map{};
   map.buffer = ReadBufferIndex(reader, recipe);
   map.element_bytes = reader.Word("tensor map element size", 1, 8);
+  map.rounds_to_tf32 = rounds_to_tf32;
+  Require(!rounds_to_tf32 || map.element_bytes == 4, "only elements of 4 bytes can round to TF32");
   map.swizzle_bytes = reader.Word("tensor map swizzle", 0, 128);
   map.rank = reader.Word("tensor map rank", 1, kMaxTensorRank);
   int64_t end = map.element_bytes;
@@ -45,7 +47,7 @@ PointersArgument ReadPointers(WordReader& reader, const Recipe& recipe) {
 }
 
 Argument ReadArgument(WordReader& reader, const Recipe& recipe) {
-  switch (reader.Word("argument kind", kPointer, kPointers)) {
+  switch (const int64_t kind = reader.Word("argument kind", kPointer, kTf32TensorMap)) {
     case kPointer:
       return PointerArgument{ReadBufferIndex(reader, recipe)};
     case kWords:
@@ -53,7 +55,7 @@ Argument ReadArgument(WordReader& reader, const Recipe& recipe) {
     case kPointers:
       return ReadPointers(reader, recipe);
     default:
-      return ReadTensorMap(reader, recipe);
+      return ReadTensorMap(reader, recipe, kind == kTf32TensorMap);
   }
 }
 

@@ -1,4 +1,5 @@
-// The launch recipe: how to call one kernel, or several in turn. docs/architecture.md gives its format.
+// The launch recipe: how to call one kernel, or several in turn. docs/architecture.md gives its
+// format.
 #pragma once
 
 #include <array>
@@ -38,6 +39,7 @@ struct TensorMapArgument {
   size_t buffer;
   int64_t element_bytes;
   int64_t swizzle_bytes;
+  bool rounds_to_tf32;
   uint32_t rank;
   std::array<uint64_t, kMaxTensorRank> sizes;
   std::array<uint64_t, kMaxTensorRank> byte_strides;

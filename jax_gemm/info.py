@@ -10,14 +10,14 @@ import jax
 import jaxlib
 
 from jax_gemm import planner
-from jax_gemm.device import CPU
+from jax_gemm.device import CPU, Device
 from jax_gemm.lowering import route
 from jax_gemm.problem import Axis, Problem
 from jax_gemm.runtime import cache, compiler, cutlass_headers, discovery
 from jax_gemm.runtime.extension import native
 
-# Any implementation that can run on a device at all takes this product.
-_PROBE = Problem.from_axes([Axis(8, 1, 1, 0)], "float16", "float16")
+# Any implementation that can run on a device at all takes one of these products.
+_PROBES = [Problem.from_axes([Axis(8, 1, 1, 0)], dtype, dtype) for dtype in ("float16", "float32")]
 
 
 def _version() -> str:
@@ -59,17 +59,22 @@ def _missing_headers(name: str) -> str | None:
     return None
 
 
+def _refusal(implementation: planner.Implementation, device: Device) -> str | None:
+    refusals = [implementation.refusal(probe, device) for probe in _PROBES]
+    return refusals[0] if all(refusals) else None
+
+
 def _implementation_lines() -> Iterator[tuple[str, str]]:
     try:
         gpu = route.usable_gpu(warn=False)
     except ValueError as error:
         gpu = str(error)
     for name, implementation in planner.IMPLEMENTATIONS.items():
-        if implementation.refusal(_PROBE, CPU) is None:
+        if _refusal(implementation, CPU) is None:
             yield name, "ready on the CPU"
         elif isinstance(gpu, str):
             yield name, f"unavailable: {gpu}"
-        elif refusal := implementation.refusal(_PROBE, gpu) or _missing_headers(name):
+        elif refusal := _refusal(implementation, gpu) or _missing_headers(name):
             yield name, f"unavailable: {refusal}"
         else:
             yield name, f"ready for {gpu.name}"

@@ -32,6 +32,7 @@ class TensorMap(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     box: tuple[int, ...]
+    rounds_to_tf32: bool = False  # float32, as it is loaded
 
 
 class Kernel(NamedTuple):

@@ -21,12 +21,18 @@ def one_row(monkeypatch):
     monkeypatch.setattr(timing, "on_gpu", lambda: False)
 
 
+def run_example(name, platform):
+    code = f"import runpy; runpy.run_path('examples/{name}.py', run_name='__main__')"
+    return run_python(code, JAX_PLATFORMS=platform)
+
+
 def test_info(capsys, target):
     target("sm_86")
     assert main(["info"]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert lines["tiny"] == "ready for sm_86"
     assert lines["hopper"].startswith("unavailable: it needs a Hopper GPU")
+    assert lines["split"].startswith("unavailable: it needs a Hopper GPU")
     assert lines["cutlass"] == "ready for sm_86"
     assert lines["NVRTC"].startswith("13.")
 
@@ -59,11 +65,13 @@ def test_the_benchmark_check_sees_a_dropped_term(dtype, wrong):
     assert not checks.is_correct(ones, ones.mT, result)
 
 
-@pytest.mark.parametrize("family", ["integer", "gemm", "indexed", "to-complex"])
+@pytest.mark.parametrize(
+    "family", ["integer", "accurate", "guarded", "gram", "gemm", "indexed", "to-complex"]
+)
 def test_bench_checks_every_kind_of_row(capsys, monkeypatch, family):
     monkeypatch.setattr(timing, "on_gpu", lambda: False)
     assert main(["bench", family, "--rounds", "1"]) == 0
-    for name in ("matmul", "gemm", "gather_matmul", "to_complex"):
+    for name in ("matmul", "gram", "gemm", "gather_matmul", "to_complex"):
         right = getattr(operations, name)
         monkeypatch.setattr(operations, name, lambda *x, f=right, **y: f(*x, **y)[..., ::-1])
     capsys.readouterr()
@@ -74,6 +82,23 @@ def test_bench_checks_every_kind_of_row(capsys, monkeypatch, family):
 def test_the_benchmark_check_refuses_nan():
     ones = np.ones((1, 1, 1))
     assert not checks.is_correct(ones, ones, np.nan * ones)
+
+
+def test_bench_draws_speed_against_error(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "on_gpu", lambda: False)
+    assert main(["bench", "--plot", str(tmp_path / "plot.svg"), "--rounds", "1", "--json"]) == 0
+    points = json.loads(capsys.readouterr().out)["points"]
+    assert len(points) == 6
+    for point in points:
+        assert point["method"] in (tmp_path / "plot.svg").read_text()
+        assert 0 < point["gaussian_error"] < 1e-4
+
+
+@pytest.mark.parametrize("arguments", [["plot.txt"], ["no/such/plot.svg"], ["plot.svg", "tiny"]])
+def test_bench_refuses_a_plot_that_it_cannot_draw(capsys, arguments):
+    with pytest.raises(SystemExit):
+        main(["bench", "--plot", *arguments])
+    assert "error: --plot" in capsys.readouterr().err
 
 
 def test_bench_names_the_families_when_given_another(capsys):
@@ -87,8 +112,7 @@ def test_bench_names_the_families_when_given_another(capsys):
     [("cpu", "host"), pytest.param("cuda", "tiny", marks=[pytest.mark.gpu, pytest.mark.heavy])],
 )
 def test_the_demo(platform, expected):
-    code = "import runpy; runpy.run_path('examples/su3_plaquettes.py', run_name='__main__')"
-    output = run_python(code, JAX_PLATFORMS=platform)
+    output = run_example("su3_plaquettes", platform)
     assert f"ran on: {expected}\n" in output
     assert "matches jnp.matmul" in output
 
@@ -105,12 +129,22 @@ def test_the_demo(platform, expected):
     ],
 )
 def test_the_comparison_of_implementations(platform, expected):
-    code = "import runpy; runpy.run_path('examples/six_ways.py', run_name='__main__')"
-    rows = re.findall(
-        r"^(\w+) +[\d.]+ +[\d.]+ +(\S+)$", run_python(code, JAX_PLATFORMS=platform), re.M
-    )
+    rows = re.findall(r"^(\w+) +[\d.]+ +[\d.]+ +(\S+)$", run_example("six_ways", platform), re.M)
     assert [name for name, _ in rows] == expected
     assert all(0 < float(error) < (0.02 if name == "half" else 0.001) for name, error in rows)
+
+
+@pytest.mark.parametrize(
+    ("example", "kernel"), [("quantum_circuit", "skinny"), ("gaussian_process", "split")]
+)
+@pytest.mark.parametrize(
+    "platform",
+    ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hopper, pytest.mark.heavy])],
+)
+def test_the_examples_that_check_their_answers(platform, example, kernel):
+    output = run_example(example, platform)
+    assert f"ran on: {'host' if platform == 'cpu' else kernel}\n" in output
+    assert output.endswith("the answer is right\n")
 
 
 def test_the_readme_example():

@@ -23,7 +23,23 @@ def default(problem, device=TARGETS["sm_90"]):
         (("float64", 3, 3, 3, 2**21), "tiny"),
         (("bfloat16", 8, 8, 8, 2**20), "tiny"),
         (("float32", 3, 3, 3, 2**22), "tiny"),
-        (("float32", 2**24, 3, 3), "tiny"),
+        (("float32", 2**24, 3, 3), "skinny"),
+        (("int32", 2**24, 3, 3), "tiny"),
+        (("complex64", 4, 2**24, 4), "skinny"),
+        (("complex64", 16, 2**21, 16), "skinny"),
+        (("complex64", 2, 4096, 2, 2**13), "skinny"),
+        (("float64", 3, 3, 2**23, 1, "a"), "skinny"),
+        (("bfloat16", 16, 16, 2**22, 1, "a"), "skinny"),
+        (("float32", 4, 4, 2048, 4096), "skinny"),
+        (("float32", 16, 16, 2**22, 1, "a"), "xla"),
+        (("float32", 2**22, 8, 8), "xla"),
+        (("float32", 8, 8192, 8192), "xla"),
+        (("complex64", 8192, 1, 4096), "xla"),
+        (("bfloat16", 16, 14336, 4096), "xla"),
+        (("bfloat16", 64, 14336, 4096), "hopper"),
+        (("float32", 2048, 2048, 2048), "xla"),
+        (("float32", 4096, 4096, 4096), "split"),
+        (("complex64", 2048, 2048, 2048), "split"),
         (("float32", 3, 3, 3, 2048), "xla"),
         (("float32", 32, 32, 32, 2**15), "xla"),
         (("float32", 8, 1, 8, 2**20), "xla"),
@@ -64,6 +80,65 @@ def test_float32_without_tf32_is_slow_in_xla_at_any_tiny_size():
     assert default(dataclasses.replace(problem, highest=True)) == "tiny"
 
 
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        (("float32", 1024, 1024, 1024), "split"),
+        (("float32", 8192, 8192, 64), "split"),
+        (("float32", 512, 512, 512, 64), "split"),
+        (("float32", 65536, 256, 256), "split"),
+        (("complex64", 4096, 4096, 4096), "split"),
+        (("float32", 16, 16, 2**22, 1, "a"), "skinny"),
+        (("float32", 512, 512, 512), "xla"),
+        (("float32", 128, 128, 128, 2048), "xla"),
+        (("float32", 512, 512, 16384), "xla"),
+        (("float32", 128, 8192, 8192), "xla"),
+    ],
+    ids=str,
+)
+def test_at_highest(shape, expected):
+    assert default(dataclasses.replace(dense_problem(*shape), highest=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "precision", "expected"),
+    [
+        ("bfloat16", (4096, 16384), None, "hopper"),
+        ("bfloat16", (256, 256), None, "hopper"),
+        ("float32", (1024, 1024), None, "hopper"),
+        ("float32", (4096, 64, 64), None, "hopper"),
+        ("float32", (4096, 4096), "highest", "split"),
+        ("float32", (256, 256), "highest", "xla"),
+        ("float32", (3, 2**22), None, "skinny"),
+        ("float64", (2**15, 30, 30), None, "tiny"),
+        ("float64", (4096, 4096), None, "cublas"),
+        ("float64", (256, 256), None, "xla"),
+    ],
+    ids=str,
+)
+def test_gram(target, dtype, shape, precision, expected):
+    assert chosen(lambda a: jax_gemm.gram(a, precision=precision), spec(dtype, *shape)) == [
+        expected
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        (("complex64", 2, 2, 2, 2**22), "tiny"),
+        (("float32", 8192, 1, 8192), "skinny"),
+        (("bfloat16", 16, 14336, 4096), "hopper"),
+        (("bfloat16", 16, 50257, 768), "skinny"),
+        (("float32", 512, 512, 512), "cublas"),
+        (("float32", 8192, 8192, 8192), "split"),
+    ],
+    ids=str,
+)
+def test_native_takes_a_specialist_only_where_it_suits(shape, expected):
+    request = planner.Request("native")
+    assert planner.choose(dense_problem(*shape), TARGETS["sm_90"], request).name == expected
+
+
 def test_an_unmeasured_gpu_keeps_only_the_wins_that_need_no_tuning():
     assert default(dense_problem("complex64", 3, 3, 3, 2**20), TARGETS["sm_86"]) == "tiny"
     assert default(dense_problem("float32", 3, 3, 3, 2**20), TARGETS["sm_86"]) == "xla"
@@ -88,11 +163,12 @@ def test_counting_with_bools_is_not_the_int8_product_that_xla_is_fast_at(target)
     [
         ("bfloat16", 4096, 0.5, True, "cublas"),
         ("bfloat16", 4096, 0.5, False, "hopper"),
-        ("float32", 4096, 0.5, True, "cublas"),
-        ("float32", 4096, 0.5, False, "xla"),
-        ("float32", 4096, 1, True, "xla"),
+        ("float32", 2048, 0.5, True, "cublas"),
+        ("float32", 2048, 0.5, False, "xla"),
+        ("float32", 2048, 1, True, "xla"),
+        ("float32", 8192, 1, True, "split"),
         ("float32", 512, 0.5, True, "xla"),
-        ("complex64", 1024, 0.5, True, "xla"),
+        ("complex128", 1024, 0.5, True, "xla"),
     ],
 )
 def test_gemm(target, dtype, side, beta, donated, expected):

@@ -113,8 +113,28 @@ def test_the_result_is_exactly_hermitian_whatever_the_rounding(implementation, d
         assert (abs(result - plain(widened(a))) <= bound).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("shape", "transposed"),
+    [((2, 2100, 200), False), ((131, 75), True), ((72, 30_000), False)],
+    ids=str,
+)
+def test_float32_on_hopper_has_the_error_of_rounding_to_tf32(shape, transposed):
+    check_gram("hopper", shape, "float32", transposed)
+    a = gaussian(shape, positive=True)  # on which truncating to TF32 would be 7e-4 off
+    result = widened(gram_on("hopper")(a))
+    np.testing.assert_array_equal(result, result.mT)
+    np.testing.assert_allclose(result, plain(widened(a)), rtol=2.5e-4)
+
+
+def test_hopper_refuses_float32_at_highest(target):
+    with pytest.raises(ValueError, match="not float32"):
+        lowered_text(gram_on("hopper", precision="highest"), spec("float32", 512, 512))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_so_is_xlas(dtype):
+def test_the_result_through_xla_is_exactly_hermitian(dtype):
     result = widened(jax_gemm.gram(gaussian((3, 50, 300), dtype)))
     np.testing.assert_array_equal(result, result.conj().mT)
 

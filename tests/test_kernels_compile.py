@@ -1,6 +1,7 @@
 """Every kernel family compiles for every architecture that it supports, without spills."""
 
 import dataclasses
+import functools
 import re
 
 import pytest
@@ -17,17 +18,27 @@ from jax_gemm.implementations import (
     hopper_tiling,
     naive,
     simt,
+    skinny,
+    split,
     tiny,
     to_complex,
 )
-from jax_gemm.plan import Plan
+from jax_gemm.plan import BlasSteps, Passes
 from jax_gemm.problem import Scaling
 from jax_gemm.runtime import compiler
 
 
 def compile_cleanly(plan, device, may_spill=False):
-    """Returns the registers that a thread uses."""
-    launch = plan.call.steps[-1] if hasattr(plan.call, "steps") else plan.call
+    if isinstance(plan.call, Passes):
+        launches = plan.call.launches
+    else:
+        launches = [plan.call.steps[-1] if isinstance(plan.call, BlasSteps) else plan.call]
+    for launch in launches:
+        compile_launch(launch, device, may_spill)
+
+
+@functools.cache
+def compile_launch(launch, device, may_spill=False):
     assert launch.shared_bytes <= device.shared_bytes
     compiled = compiler.compile_kernel(launch.kernel)
     assert compiled.cubin.startswith(b"\x7fELF")
@@ -35,7 +46,9 @@ def compile_cleanly(plan, device, may_spill=False):
     assert may_spill or no_spills in compiled.log
     # ptxas reports a serialised wgmma or an ignored setmaxnreg only as C75xx notes.
     assert not re.search(r"warning|C75\d\d|Performance Loss", compiled.log), compiled.log
-    return int(re.search(r"Used (\d+) registers", compiled.log)[1])
+    if "wgmma" in launch.kernel.source:
+        # With fewer, the consumers would wait for ever for registers that the block does not own.
+        assert "Used 168 registers" in compiled.log
 
 
 @pytest.mark.parametrize("device", TARGETS.values(), ids=TARGETS)
@@ -113,11 +126,71 @@ def test_hopper_in_every_tiling(tile):
     ]
     problems = [dense_problem(dtype, 1024, n, 1024, 3, how, out) for dtype, out, n, how in variants]
     for index, problem in enumerate([*problems, *map(scaled, problems[:4])]):
-        staged, repacks = hopper_layout.stage(problem)
+        staged, _ = hopper_layout.stage(problem)
         cluster = hopper_tiling.CLUSTERS[index % len(hopper_tiling.CLUSTERS)]
         tiling = hopper_tiling.Tiling(staged, device, problem.n.size == 1024, *tile, *cluster)
-        if not tiling.is_legal:
-            continue
-        registers = compile_cleanly(Plan(hopper.launch(tiling, 2), "", repacks), device)
-        # With fewer, the consumers would wait for ever for registers that the block does not own.
-        assert registers == 168
+        if tiling.is_legal:
+            compile_launch(hopper.launch(tiling, 2), device)
+
+
+def gram_problem(dtype, side, k, **changes):
+    return dataclasses.replace(dense_problem(dtype, side, side, k, 1, "b"), gram=True, **changes)
+
+
+@pytest.mark.parametrize(
+    ("implementation", "problem"),
+    [
+        (hopper, gram_problem("bfloat16", 4096, 4096)),
+        (hopper, gram_problem("float16", 4099, 4096)),
+        (hopper, gram_problem("float32", 4096, 4096)),
+        (hopper, gram_problem("bfloat16", 512, 16384)),
+        (cublas, gram_problem("complex128", 4096, 4096)),
+        (simt, gram_problem("complex64", 4096, 4096)),
+        (split, gram_problem("float32", 4096, 4096, highest=True)),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)).split(".")[-1],
+)
+def test_gram(implementation, problem):
+    compile_cleanly(implementation.plan(problem, TARGETS["sm_90"]), TARGETS["sm_90"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes"),
+    [
+        (("float32", 4096, 4096, 4096), {"highest": True}),
+        (("float32", 512, 512, 512), {"highest": True}),
+        (("float32", 8192, 8192, 8192), {}),
+        (("float32", 4097, 4097, 4097, 1, "ab"), {"scaling": Scaling(True, True)}),
+        (("complex64", 4096, 4096, 4096), {}),
+        (("complex64", 2048, 2048, 2048, 3), {"highest": True, "real": (False, True)}),
+    ],
+    ids=str,
+)
+def test_every_pass_of_split(shape, changes):
+    device = TARGETS["sm_90"]
+    compile_cleanly(
+        split.plan(dataclasses.replace(dense_problem(*shape), **changes), device), device
+    )
+
+
+@pytest.mark.parametrize("device", TARGETS.values(), ids=TARGETS)
+def test_skinny_on_every_architecture(device):
+    for shape in [
+        ("complex64", 4, 2**24, 4),
+        ("bfloat16", 64, 4096, 4096),
+        ("float32", 3, 3, 2**24),
+    ]:
+        compile_cleanly(skinny.plan(dense_problem(*shape), device), device)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_skinny_across_shapes(dtype):
+    device = TARGETS["sm_90"]
+    for shape in [
+        (2**22 + 1, 3, 3),
+        (32, 2**20, 32),
+        (16, 16, 2**22, 1, "a"),
+        (8191, 1, 8191),
+        (8, 8192, 8192),
+    ]:
+        compile_cleanly(skinny.plan(dense_problem(dtype, *shape), device), device)

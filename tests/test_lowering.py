@@ -73,7 +73,13 @@ def test_transposed_and_shared_operands_are_read_in_place(name, product):
 def test_an_einsum_that_reorders_its_result_is_one_launch():
     gate = functools.partial(jax_gemm.einsum, "ij,ajb->aib", implementation="native")
     text = lowered_text(gate, spec("complex64", 4, 4), spec("complex64", 64, 4, 16))
-    assert operations(text) == ["jax_gemm_tiny"]
+    assert operations(text) == ["jax_gemm_skinny"]
+
+
+@pytest.mark.parametrize(("name", "side"), [("split", 512), ("skinny", 4), ("cublas", 512)])
+def test_a_real_operand_is_promoted_only_for_a_kernel_that_needs_it(name, side):
+    text = lowered_text(matmul_on(name), spec("float32", 4096, side), spec("complex64", side, side))
+    assert ("convert" in operations(text)) == (name == "cublas")
 
 
 def test_gradients_read_and_write_in_place():
@@ -105,7 +111,9 @@ def test_a_derivative_keeps_its_implementation_where_it_can():
             SQUARE,
             "bfloat16, 512x512x512: .* K is 512. These can: 'hopper', 'cublas', .*'xla'",
         ),
-        ("hopper", STACK, "not complex64. These can: 'tiny', 'cublas', 'simt', 'naive', 'xla'"),
+        ("hopper", STACK, "not complex64. These can: 'skinny', 'tiny', 'split', 'cublas', .*'xla'"),
+        ("split", SQUARE, "it takes float32 and complex64, not bfloat16"),
+        ("skinny", spec("int32", 8, 8), "it takes real and complex floats, not int32"),
         ("half", SQUARE, "it takes float16 operands, not bfloat16"),
         ("cutlass", STACK, "not complex64"),
         ("cublas", spec("int32", 64, 64), "no product of int32 into int32. These can: 'simt'"),

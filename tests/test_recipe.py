@@ -91,6 +91,7 @@ def test_every_pass_must_describe_the_same_buffers():
         (encoded(arguments=(Pointer(2),)), "buffer index is 2"),
         (encoded(arguments=(MAP._replace(sizes=(64, 9)),)), "spans 1152 bytes of buffer 0"),
         (encoded(arguments=(MAP._replace(strides=(1, 2**61)),)), "spans 9223372036854775807"),
+        (encoded(arguments=(MAP._replace(rounds_to_tf32=True),)), "only elements of 4 bytes"),
         (encoded(arguments=(MAP._replace(strides=(2, 8)),)), "must be contiguous"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

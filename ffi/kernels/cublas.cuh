@@ -21,7 +21,7 @@ struct Layout {
   i64 items;                // the work to share among the threads
   i64 tables_at, spare_at;  // in bytes, into scratch
   i64 matrices, rows, wide_pitch;
-  Offsets corner;
+  Offsets first_row;
   Axis m, n;
   Axis batch[Config::kBatchAxes];
 };
@@ -37,12 +37,12 @@ inline void fill_tables(const Buffers& buffers, const Indices& indices, const La
   const Pairs<Config> pairs(layout.batch, indices, matrix);
   const void** table = reinterpret_cast<const void**>(buffers.scratch + layout.tables_at) + matrix;
   const u32* wide = reinterpret_cast<const u32*>(buffers.scratch + layout.spare_at);
-  table[0] = buffers.a + layout.corner.a + pairs.a(0);
-  table[layout.matrices] = buffers.b + layout.corner.b + pairs.b(0);
+  table[0] = buffers.a + layout.first_row.a + pairs.a(0);
+  table[layout.matrices] = buffers.b + layout.first_row.b + pairs.b(0);
   if constexpr (Config::kWide) {
     table[2 * layout.matrices] = wide + matrix * layout.rows * layout.wide_pitch;
   } else {
-    table[2 * layout.matrices] = buffers.c + layout.corner.c + pairs.c();
+    table[2 * layout.matrices] = buffers.c + layout.first_row.c + pairs.c();
   }
 }
 
@@ -55,7 +55,7 @@ void narrow_sums(const Buffers& buffers, const Layout& layout, const Scaling<Con
         reinterpret_cast<const Vector<Sum, 4>*>(buffers.scratch + layout.spare_at)[item];
     const u64 line = 4 * item / layout.wide_pitch;
     const i64 column = 4 * item - line * layout.wide_pitch;
-    const i64 row = layout.corner.c + line % layout.rows * layout.m.c +
+    const i64 row = layout.first_row.c + line % layout.rows * layout.m.c +
                     locate<Config::kBatchAxes>(layout.batch, line / layout.rows).c;
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
@@ -65,26 +65,25 @@ void narrow_sums(const Buffers& buffers, const Layout& layout, const Scaling<Con
   }
 }
 
-// A warp's items are one patch of 32 x 32 of a Gram product. It takes 4 rows and 8 columns at a
+// A warp's items are one patch of 32 rows and 8 columns of a Gram product. It takes 4 rows at a
 // time, so that both its reads and its mirrored writes come in runs.
 inline void mirror(const Buffers& buffers, const Layout& layout, u64 item) {
-  const u32 side = layout.m.size, patches = ceil_div(side, 32u);
-  const u64 band = item / 32 / patches;
-  const u32 top = band % patches * 32 + item % 32 / 8, left = item / 32 % patches * 32 + item % 8;
-  if (left / 32 > top / 32) return;
-  Out* matrix = buffers.c + locate<Config::kBatchAxes>(layout.batch, band / patches).c;
-#pragma unroll 1
-  for (u32 column = left; column < left + 32; column += 8) {
-    Out values[8] = {};
-    const auto for_each_row = [&](auto visit) {
+  const u32 side = layout.m.size, down = ceil_div(side, 32u), across = ceil_div(side, 8u);
+  const u64 band = item / 32 / across;
+  const u32 top = band % down * 32 + item % 32 / 8, column = item / 32 % across * 8 + item % 8;
+  if (column / 32 > top / 32) return;
+  Out* matrix = buffers.c + locate<Config::kBatchAxes>(layout.batch, band / down).c;
+  Out values[8] = {};
+  const auto for_each_row = [&](auto visit) {
 #pragma unroll
-      for (u32 at = 0, row = top; at < 8; ++at, row += 4) {
-        if (column <= row && row < side) visit(row, values[at]);
-      }
-    };
-    for_each_row([&](u32 row, Out& value) { value = matrix[row * layout.m.c + column]; });
-    for_each_row([&](u32 row, Out value) { matrix[column * layout.m.c + row] = image_of(value, row == column); });
-  }
+    for (u32 at = 0, row = top; at < 8; ++at, row += 4) {
+      if (column <= row && row < side) visit(row, values[at]);
+    }
+  };
+  for_each_row([&](u32 row, Out& value) { value = matrix[row * layout.m.c + column]; });
+  for_each_row([&](u32 row, Out value) {
+    matrix[column * layout.m.c + row] = image_of(value, row == column);
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads)

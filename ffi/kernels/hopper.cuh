@@ -28,8 +28,9 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
   UnalignedEpilogue<Config> store(c, c_layout);
 #endif
   using Scaled = ScaledEpilogue<Config, decltype(store)>;
-  run_main_loop<Config>(DenseScheduler<Config>(grid), TmaLoader<Config>{a, b},
-                        MirrorEpilogue<Config, Scaled>(Scaled(store, scaling, c_layout), c, c_layout));
+  run_main_loop<Config>(
+      DenseScheduler<Config>(grid), TmaLoader<Config>{a, b},
+      MirrorEpilogue<Config, Scaled>(Scaled(store, scaling, c_layout), c, c_layout));
 }
 
 }  // namespace jax_gemm

@@ -15,7 +15,7 @@ struct Partials {
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads)
     jax_gemm_partial_sums(const Sum* __restrict__ sums, Config::Out* c,
-                           const ScalingOperands<Config::Out> scaling, const Partials partials) {
+                          const ScalingOperands<Config::Out> scaling, const Partials partials) {
   constexpr int kOutputs = Config::kThreads / Config::kLanes;
   __shared__ Sum pooled[Config::kThreads];
   const i64 output = i64{blockIdx.x} * kOutputs + threadIdx.x % kOutputs;

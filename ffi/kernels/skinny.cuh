@@ -1,6 +1,6 @@
 // Products with few rows, at the speed of memory. A block streams boxes of a and b through shared
-// memory, and stores one box of the result. The tile's rows, columns and depth may each span several
-// axes, in any order, so no layout needs a transposition.
+// memory, and stores one box of the result. The tile's rows, columns and depth may each span
+// several axes, in any order, so no layout needs a transposition.
 //
 // Several blocks may take turns along a long sum, and each stores a whole copy of its
 // tile for partial_sums.cuh to add up.
@@ -111,8 +111,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
       const u32 tile = Config::kOuterSummedAxes ? take_digit(step, loops.k.tiles.size) : step;
       const Offsets outer = locate<Config::kOuterSummedAxes>(loops.outer_summed, step);
       left[kDepthLeft] = loops.k.left(tile);
-      fetch_box<B, Config::kThreads>(stage.b, b + outer.b + tile * loops.k.tiles.b, loops.b_strides, left);
-      fetch_box<A, Config::kThreads>(stage.a, a + outer.a + tile * loops.k.tiles.a, loops.a_strides, left);
+      fetch_box<B, Config::kThreads>(stage.b, b + outer.b + tile * loops.k.tiles.b, loops.b_strides,
+                                     left);
+      fetch_box<A, Config::kThreads>(stage.a, a + outer.a + tile * loops.k.tiles.a, loops.a_strides,
+                                     left);
     }
     commit_async_copies();
   };
@@ -127,7 +129,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
     // The first turns only fetch.
     u32 step = split;
 #pragma unroll 1
-    for (int filling = 0, turn = 1 - kStages; step < steps + (kStages - 1) * splits; ++turn, step += splits) {
+    for (int filling = 0, turn = 1 - kStages; step < steps + (kStages - 1) * splits;
+         ++turn, step += splits) {
       wait_for_async_groups<kStages - 2>();
       __syncthreads();
       fetch(step, stages[filling]);
@@ -140,7 +143,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
   __syncthreads();
   sums.spill(boxes);
   __syncthreads();
-  const i64 corner = split * loops.outputs + at.c + row * loops.m.tiles.c + column * loops.n.tiles.c;
+  const i64 corner =
+      split * loops.outputs + at.c + row * loops.m.tiles.c + column * loops.n.tiles.c;
   store_box<Sums::kCopies>(boxes, c, corner, loops, left, Scaling<Config>(scaling));
 }
 

@@ -14,8 +14,13 @@ def is_correct(
     least = float(jnp.finfo(c.dtype).smallest_subnormal)
     wide = np.complex128 if np.iscomplexobj(c) else np.float64
     a, b, c = (x.astype(wide) for x in (a, b, c))
-    exact, k = a @ b, a.shape[-1]
-    in_sum = ((k + 2) * min(out_epsilon, 2.0**-23) + tf32 * 2.0**-9) * (np.abs(a) @ np.abs(b))
-    if half_sums:  # the worst case would pass anything, so this is for terms of random sign
-        in_sum = 2.0**-9 * np.sqrt(k * (a**2 @ b**2))
-    return bool((np.abs(c - exact) <= in_sum + out_epsilon * np.abs(exact) + least).all())
+    k = a.shape[-1]
+    with np.errstate(invalid="ignore"):
+        exact = a @ b
+        in_sum = ((k + 2) * min(out_epsilon, 2.0**-23) + tf32 * 2.0**-9) * (np.abs(a) @ np.abs(b))
+        if half_sums:  # the worst case would pass anything, so this is for terms of random sign
+            in_sum = 2.0**-9 * np.sqrt(k * (a**2 @ b**2))
+        close = np.abs(c - exact) <= in_sum + out_epsilon * np.abs(exact) + least
+    # NumPy's complex product has its own way to reach inf or NaN.
+    alike = ~np.isfinite(c) if np.iscomplexobj(c) else c == exact
+    return bool(np.where(np.isfinite(exact), close, alike).all())

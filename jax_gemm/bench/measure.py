@@ -44,6 +44,7 @@ class Prepared:
 
     workload: Workload
     operation: Matmul
+    ran: str
     default: str
     functions: list[Callable[..., jax.Array]]
     make_operands: Callable[..., tuple[jax.Array, ...]]
@@ -86,12 +87,19 @@ def prepare(workload: Workload) -> Prepared:
     make_operands = functools.partial(_random_operands, operation)
     with jax.enable_x64(True):
         operands = jax.eval_shape(make_operands, *_pools(workload), 0)
-        default = jax.jit(functools.partial(operation.ours, None), donate_argnums=operation.updated)
-        products = explain(default)(*operands).products
+
+        def chosen(implementation: str | None) -> str:
+            function = functools.partial(operation.ours, implementation)
+            products = explain(jax.jit(function, donate_argnums=operation.updated))(
+                *operands
+            ).products
+            return products[0].implementation if products else workload.operation
+
         return Prepared(
             workload,
             operation,
-            products[0].implementation if products else workload.operation,
+            chosen(workload.implementation),
+            chosen(None),
             [compiled(function, *operands, donated=operation.updated) for function in functions],
             compiled(make_operands, *_pools(workload), 0),
             compiled(operation.sample, jax.eval_shape(ours, *operands), *operands),
@@ -101,8 +109,15 @@ def prepare(workload: Workload) -> Prepared:
 def _floor(workload: Workload, ran: str) -> tuple[float, str] | None:
     """The least time that the hardware allows, and what sets it, if we measure that limit."""
     copy = (workload.bytes / timing.copy_bandwidth(), "copy")
-    if ran in ("tiny", "to_complex", "host"):
+    if ran in ("tiny", "skinny", "to_complex", "host"):
         return copy
+    if ran == "split":
+        products = 3 if workload.precision else 1  # of 16-bit parts
+        return (
+            None
+            if workload.data
+            else (products * workload.operations / timing.tensor_core_rate(), "tensor")
+        )
     if ran in ("simt", "half") or workload.dtype not in (*HALF_FLOATS, *BYTE_TYPES):
         return None
     rate = timing.tensor_core_rate() * (2 if workload.dtype in BYTE_TYPES else 1)
@@ -110,8 +125,7 @@ def _floor(workload: Workload, ran: str) -> tuple[float, str] | None:
 
 
 def measure(prepared: Prepared, rounds: int) -> Result:
-    workload, operation = prepared.workload, prepared.operation
-    ran = workload.implementation or prepared.default
+    workload, operation, ran = prepared.workload, prepared.operation, prepared.ran
     with jax.enable_x64(True):
 
         def operand_set(number: int) -> list[Any]:

@@ -11,6 +11,7 @@ from jax_gemm.bench.checks import is_correct
 from jax_gemm.bench.workloads import Workload
 from jax_gemm.ops.gather_matmul import gather_matmul
 from jax_gemm.ops.gemm import gemm
+from jax_gemm.ops.gram import gram
 from jax_gemm.ops.matmul import matmul
 from jax_gemm.ops.to_complex import to_complex
 
@@ -29,7 +30,14 @@ class Matmul:
 
     def operands(self, random: Any) -> tuple[jax.Array, ...]:
         """`random(shape, stream)` gives values, or with `below=` indices."""
-        return tuple(map(random, self.workload.operand_shapes, (0, 1)))
+        workload = self.workload
+        a, b = map(random, workload.operand_shapes, (0, 1))
+        if workload.data == "graded":
+            scales = np.exp2(np.linspace(-40, 40, workload.k), dtype="float32")
+            a, b = a * scales, b / scales[:, None]
+        elif workload.data == "infinite":
+            a = a.at[..., ::2, 0].set(np.inf)
+        return a.real if workload.real_a else a, b
 
     def ours(self, implementation: str | None, *operands: jax.Array) -> jax.Array:
         options: Any = {"precision": self.workload.precision, "implementation": implementation}
@@ -38,8 +46,8 @@ class Matmul:
     def plain(self, *operands: jax.Array) -> jax.Array:
         return jnp.matmul(*self.upright(*operands), precision=self.workload.precision)
 
-    def upright(self, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-        workload = self.workload
+    def upright(self, *operands: jax.Array) -> tuple[jax.Array, jax.Array]:
+        workload, (a, b) = self.workload, operands
         return a.conj().mT if workload.a_transposed else a, b.mT if workload.b_transposed else b
 
     def sample(self, result: jax.Array, *operands: jax.Array) -> Any:
@@ -56,7 +64,7 @@ class Matmul:
     def check(self, ran: str, *sample: np.ndarray) -> bool:
         workload = self.workload
         may_round = workload.dtype in ("float32", "complex64") and workload.precision is None
-        tf32 = may_round and ran in ("cublas", "cutlass", "xla")
+        tf32 = may_round and ran in ("cublas", "cutlass", "hopper", "split", "xla")
         return is_correct(*sample, tf32=tf32, half_sums=ran == "half")
 
 
@@ -96,6 +104,23 @@ class Gemm(Matmul):
             [self.alpha * a.astype(np.result_type(a.dtype, float)), self.beta * identity], -1
         )
         return super().check(ran, left, np.concatenate([b, c], -2), result)
+
+
+class Gram(Matmul):
+    """Beside the plain product, which need not be exactly Hermitian."""
+
+    def operands(self, random: Any) -> tuple[jax.Array, ...]:
+        return (random(self.workload.operand_shapes[0], 0),)
+
+    def ours(self, implementation: str | None, *operands: jax.Array) -> jax.Array:
+        options: Any = {"precision": self.workload.precision, "implementation": implementation}
+        return gram(*operands, **options)
+
+    def upright(self, *operands: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return operands[0], operands[0].conj().mT
+
+    def check(self, ran: str, *sample: np.ndarray) -> bool:
+        return super().check(ran, *sample) and bool((sample[2] == sample[2].conj().mT).all())
 
 
 class GatherMatmul(Matmul):
@@ -141,6 +166,7 @@ class ToComplex(Matmul):
 OPERATIONS = {
     "matmul": Matmul,
     "gemm": Gemm,
+    "gram": Gram,
     "gather_matmul": GatherMatmul,
     "to_complex": ToComplex,
 }

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from jax_gemm.bench import timing
+from jax_gemm.bench import speed_error, timing
 from jax_gemm.bench.measure import Result, measure, prepare
 from jax_gemm.bench.workloads import FAMILIES, Workload
 from jax_gemm.implementations import hopper_loop
@@ -25,8 +26,8 @@ def _runnable(families: Sequence[str], progress: Console) -> list[tuple[str, Wor
         progress.print("No GPU: shrunken rows run on `host`. The times say nothing of the kernels.")
         return list(dict.fromkeys((family, workload.shrunk()) for family, workload in rows))
     if discovery.find_gpu().capability != hopper_loop.CAPABILITY:
-        progress.print("Not a Hopper GPU: the rows for `hopper` and `split` are left out.")
-        return [row for row in rows if row[1].implementation not in ("hopper", "split")]
+        progress.print("Not a Hopper GPU: the rows for `hopper` are left out.")
+        return [row for row in rows if row[1].implementation != "hopper"]
     return rows
 
 
@@ -57,6 +58,25 @@ def _print_table(machine: dict[str, Any], results: Sequence[Result]) -> None:
     console = Console(highlight=False, markup=False)
     console.width = max(console.width, 140)  # a narrower table would cut figures short
     console.print("{device}, JAX {jax}, copy at {copy_tb_per_s:.2f} TB/s".format(**machine), table)
+
+
+def plot(path: Path, rounds: int, as_json: bool) -> int:
+    """Draws speed against error for float32, and prints the points."""
+    on_hopper = timing.on_gpu() and discovery.find_gpu().capability == hopper_loop.CAPABILITY
+    side = 4096 if timing.on_gpu() else 64
+    points = speed_error.measure("split" if on_hopper else "native", side, rounds)
+    device = jax.devices()[0].device_kind
+    if as_json:
+        print(json.dumps({"device": device, "points": [x._asdict() for x in points]}, indent=1))
+    else:
+        for point in points:
+            print(
+                "{:18}{:8.1f} TFLOP/s, error {:.1e} on Gaussian and {:.1e} on positive data".format(
+                    *point
+                )
+            )
+    speed_error.draw(points, f"float32 {side}³ on {device}, JAX {jax.__version__}", path)
+    return 0
 
 
 def run(families: Sequence[str], rounds: int, as_json: bool) -> int:

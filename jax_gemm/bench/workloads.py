@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from jax_gemm.elements import ELEMENTS
 
@@ -29,6 +30,8 @@ class Workload:
     beside_xla: bool = True  # XLA spends seconds tuning each product, too long for a sweep
     operation: str = "matmul"  # a key of bench.operations.OPERATIONS
     stack: int = 0  # for gather_matmul: the matrices that b, and a unless it is one row, has
+    real_a: bool = False  # though b is complex
+    data: str | None = None  # "graded" along K over 2^80, or "infinite" in every other row of a
 
     @property
     def name(self) -> str:
@@ -36,6 +39,7 @@ class Workload:
         count = f"2^{power}" if self.batch == 2**power and power > 10 else str(self.batch)
         parts = [
             None if self.operation == "matmul" else self.operation,
+            "real by" if self.real_a else None,
             _SHORT_NAMES.get(self.dtype, self.dtype),
             self.precision,
             f"{count} of" if self.batch > 1 else None,
@@ -43,6 +47,7 @@ class Workload:
             f"from {self.stack}" if self.stack else None,
             "A^T" if self.a_transposed else None,
             "B^T" if self.b_transposed else None,
+            self.data,
         ]
         return " ".join(filter(None, parts))
 
@@ -58,13 +63,16 @@ class Workload:
     def bytes(self) -> int:
         """Each operand read once, and the result written once."""
         results = {"gemm": 2, "to_complex": 4}.get(self.operation, 1)  # in the operands' type
-        elements = sum(map(math.prod, self.operand_shapes)) + results * self.batch * self.m * self.n
-        return elements * ELEMENTS[self.dtype].bytes
+        a, b = map(math.prod, self.operand_shapes)
+        elements = (a / 2 if self.real_a else a) + (0 if self.operation == "gram" else b)
+        return int((elements + results * self.batch * self.m * self.n) * ELEMENTS[self.dtype].bytes)
 
     @property
     def operations(self) -> int:
+        """Those that the result needs: half of a Gram product's, which XLA does not know."""
+        each = (4 if self.real_a else 8) if self.dtype.startswith("complex") else 2
         return (
-            (8 if self.dtype.startswith("complex") else 2) * self.batch * self.m * self.n * self.k
+            each * self.batch * self.m * self.n * self.k // (2 if self.operation == "gram" else 1)
         )
 
     def shrunk(self) -> "Workload":
@@ -83,6 +91,14 @@ def _tiny(dtype: str, side: int, log2_batch: int, precision: str | None = None) 
 def _sweep(dtype: str, m: int, n: int, k: int) -> Workload:
     one = Workload("tiny", dtype, m, n, k, beside_xla=False)
     return dataclasses.replace(one, batch=(400 << 20) // one.bytes)
+
+
+def _cube(dtype: str, side: int, precision: str | None = "highest", **more: Any) -> Workload:
+    return Workload(None, dtype, side, side, side, precision=precision, **more)
+
+
+def _gram(dtype: str, rows: int, k: int, precision: str | None = None, batch: int = 1) -> Workload:
+    return Workload(None, dtype, rows, rows, k, batch, precision, operation="gram")
 
 
 _OBLONG = [(2, 32, 2), (32, 2, 32), (32, 32, 2), (2, 2, 32), (3, 17, 29), (27, 6, 11), (13, 30, 20)]
@@ -126,6 +142,47 @@ FAMILIES: dict[str, list[Workload]] = {
         Workload("cutlass", "float16", 512, 512, 512, batch=256),
         Workload("simt", "float32", 4096, 4096, 4096, precision="highest"),
         Workload("half", "float16", 4096, 4096, 4096),
+    ],
+    "accurate": [
+        *(_cube("float32", side) for side in (1024, 2048, 4096, 8192)),
+        _cube("complex64", 4096),
+        _cube("complex64", 4096, real_a=True),
+        _cube("float32", 8192, None),
+        _cube("complex64", 4096, None),
+    ],
+    "guarded": [
+        *(
+            _cube("float32", side, data=data)
+            for data in ("graded", "infinite")
+            for side in (1024, 2048, 4096)
+        ),
+        *(_cube("complex64", 4096, data=data) for data in ("graded", "infinite")),
+        _cube("float32", 8192, None, data="graded"),
+    ],
+    "skinny": [
+        Workload("native", "complex64", 4, 2**24, 4, precision="highest"),
+        Workload("native", "complex64", 2, 4096, 2, 2**13, "highest"),
+        Workload("native", "float32", 2**24, 3, 3),
+        Workload("native", "float32", 3, 3, 2**24, a_transposed=True),
+        Workload("native", "float32", 16, 16, 2**22, precision="highest", a_transposed=True),
+        Workload("native", "bfloat16", 16, 14336, 4096),
+        Workload("native", "bfloat16", 64, 14336, 4096),
+        Workload("native", "bfloat16", 64, 4096, 14336),
+        Workload("native", "float32", 8192, 1, 8192),
+    ],
+    "gram": [
+        _gram("bfloat16", 4096, 16384),
+        _gram("float32", 4096, 4096, "highest"),
+        _gram("float64", 4096, 4096),
+        _gram("complex64", 4096, 4096, "highest"),
+        _gram("float32", 4096, 4096),
+        *(
+            _gram(dtype, side, side)
+            for dtype in ("bfloat16", "float32", "float64")
+            for side in (256, 1024)
+        ),
+        *(_gram("float32", side, side, "highest") for side in (256, 1024)),
+        _gram("float32", 64, 64, batch=4096),
     ],
     "gemm": [
         Workload(None, "bfloat16", 4096, 4096, 4096, operation="gemm"),

@@ -46,7 +46,7 @@ def advantage(problem: Problem, device: Device) -> str | None:
     if repacks:
         return None
     if problem.gram:
-        return _gram_advantage(staged)
+        return _gram_advantage(staged, device)
     return _indexing_advantage(staged) if problem.indexing else _scaling_advantage(staged)
 
 
@@ -59,8 +59,8 @@ def _integer_advantage(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def _gram_advantage(problem: Problem) -> str | None:
-    if sum(1 for _ in lower_triangle(problem)) > 1:
+def _gram_advantage(problem: Problem, device: Device) -> str | None:
+    if sum(1 for _ in lower_triangle(problem, device)) > 1:
         return "XLA would compute both triangles"
     if problem.m.size >= 64 and problem.buffer_bytes("c") >= 4 << 20:
         return "XLA would copy the result to mirror it"

@@ -3,59 +3,48 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_gemm.problem import Buffer, Problem, power_of_two_at_most
+from jax_gemm.device import Device
+from jax_gemm.problem import Buffer, Problem, ceil_div, round_up
 
-# Smaller blocks of a Gram product save less than their calls cost.
-_MOST_DIAGONAL_BLOCKS = 8
-_LEAST_SIDE = 256
-_LEAST_SAVED_PRODUCTS = {2: 2**32, 4: 2**31, 8: 2**28, 16: 2**26}  # by the bytes of an element
+_MOST_BANDS = 8
+# In a Gram product, what each band must save to be worth its call, by the bytes of an element.
+_LEAST_SAVED_PRODUCTS = {2: 2**32, 4: 2**31, 8: 2**28, 16: 2**26}
 
 
 class Block(NamedTuple):
+    """Some rows of each matrix, from their first column on."""
+
     rows: range
-    columns: range
-    repeats: int = 1  # down the diagonal, as one batch
-    step: int = 0  # between them
+    columns: int
 
     def start(self, problem: Problem, buffer: Buffer) -> int:
         """In elements."""
-        return self.rows.start * problem.m.stride(buffer) + self.columns.start * problem.n.stride(
-            buffer
-        )
-
-    def stride(self, problem: Problem, buffer: Buffer) -> int:
-        """Between the matrices of its call."""
-        if self.repeats == 1:
-            return problem.batch_loops[0].stride(buffer)
-        return self.step * (problem.m.stride(buffer) + problem.n.stride(buffer))
+        return self.rows.start * problem.m.stride(buffer)
 
 
 def bands(problem: Problem, height: int) -> Iterator[Block]:
     for first in range(0, problem.m.size, height):
-        yield Block(range(first, min(first + height, problem.m.size)), range(problem.n.size))
+        yield Block(range(first, min(first + height, problem.m.size)), problem.n.size)
 
 
-def lower_triangle(problem: Problem) -> Iterator[Block]:
-    """Squares on the diagonal, and ever larger ones below it, so that each call fills the GPU."""
+def lower_triangle(problem: Problem, device: Device) -> Iterator[Block]:
+    """Bands that stop at the diagonal, of heights at which their tiles about fill whole waves."""
     size = problem.m.size
-    count = min(_MOST_DIAGONAL_BLOCKS, power_of_two_at_most(size / _LEAST_SIDE))
+    side = 64 if problem.element_bytes("a") >= 8 else 128  # of cuBLAS's usual tile
     products = problem.batch_size * size * size * problem.k_size
-    while count > 1 and products // (2 * count) < _LEAST_SAVED_PRODUCTS[problem.element_bytes("a")]:
-        count //= 2
-    side = size // count // 8 * 8 if count > 1 else size  # which keeps every block aligned
-    covered = side * count
-    yield from _down_the_diagonal(problem, 0, side, count, side)
-    while side < covered:
-        yield from _down_the_diagonal(problem, side, side, covered // (2 * side), 2 * side)
-        side *= 2
-    if covered < size:
-        yield Block(range(covered, size), range(size))
+    least = _LEAST_SAVED_PRODUCTS[problem.element_bytes("a")]
+    # One more band after n saves 1 / (2 n (n + 1)) of the products.
+    count = 1 + sum(products >= 2 * n * (n + 1) * least // 4 for n in range(1, _MOST_BANDS))
+    left = ceil_div(size, side)
+    usual = ceil_div(left, count)
+    while left > 0:
 
+        def fill(height: int, width: int = left) -> float:
+            tiles = problem.batch_size * height * width
+            return tiles / round_up(tiles, device.multiprocessors)
 
-def _down_the_diagonal(
-    problem: Problem, top: int, side: int, count: int, step: int
-) -> Iterator[Block]:
-    """A call has one batch axis, so a product that needs it takes a call for each square."""
-    calls, repeats = (count, 1) if problem.batch else (1, count)
-    for left in range(0, calls * step, step):
-        yield Block(range(top + left, top + left + side), range(left, left + side), repeats, step)
+        heights = range(ceil_div(3 * usual, 4), 5 * usual // 4 + 1)
+        height = left if left <= heights[-1] else max(heights, key=fill)
+        end = min(left * side, size)
+        left -= height
+        yield Block(range(left * side, end), end)

@@ -28,8 +28,7 @@ _THREADS = 256
 _SCRATCH_ALIGNMENT_BYTES = 256
 _POINTER_BYTES = 8
 _LEAST_CHUNK_BYTES = 16 << 20
-_MIRRORED_SIDE = 32  # of the patch that a warp takes
-_NO_BLOCK = Block(range(0), range(0))
+_NO_BLOCK = Block(range(0), 0)
 
 
 class _Pass(enum.IntEnum):
@@ -114,7 +113,9 @@ class Steps:
         if self.saves_addend:
             yield self._launch(_Pass.SAVE_SCALED_ADDEND, elements)
         for block in (
-            lower_triangle(problem) if self.triangular else bands(problem, self.chunk_rows)
+            lower_triangle(problem, self.device)
+            if self.triangular
+            else bands(problem, self.chunk_rows)
         ):
             if needs_tables(problem):
                 yield self._launch(_Pass.FILL_TABLES, problem.batch_size, block)
@@ -124,7 +125,8 @@ class Steps:
         if self.guarded:
             yield self._launch(_Pass.RESTORE_SCALED_ADDEND, elements)
         if self.triangular:
-            patches = problem.batch_size * ceil_div(problem.m.size, _MIRRORED_SIDE) ** 2
+            side = problem.m.size
+            patches = problem.batch_size * ceil_div(side, 32) * ceil_div(side, 8)
             yield self._launch(_Pass.MIRROR, 32 * patches)
 
     def _call(self, block: Block) -> BlasCall:
@@ -134,10 +136,10 @@ class Steps:
         exact = is_exact(problem.dtype)
         return BlasCall(
             (
-                len(block.columns),
+                block.columns,
                 len(block.rows),
                 padded_k(problem),
-                problem.batch_size * block.repeats,
+                problem.batch_size,
             ),
             "int8" if exact else problem.dtype,
             "int32" if exact else problem.out_dtype,
@@ -162,7 +164,7 @@ class Steps:
                 block.start(problem, buffer) * problem.element_bytes(buffer),
                 "C" if problem.is_conjugated(buffer) else "NT"[transposed],
                 leading,
-                block.stride(problem, buffer),
+                problem.batch_loops[0].stride(buffer),
             )
         if not needs_tables(problem):
             return matrices

@@ -1,4 +1,4 @@
-"""16-bit floats, 8-bit integers and bools on Hopper's tensor cores, with 32-bit sums."""
+"""16-bit floats, 8-bit integers, bools and TF32 Gram products on Hopper's tensor cores."""
 
 from jax_gemm.device import Device
 from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS
@@ -15,7 +15,9 @@ _REPACKED_BYTES_A_SECOND = 0.5e12
 def refusal(problem: Problem, device: Device) -> str | None:
     if cause := hopper_loop.refusal(device):
         return cause
-    if problem.dtype not in (*HALF_FLOATS, *BYTE_TYPES):
+    # Other TF32 products are no faster than XLA's. These come out symmetric with no second pass.
+    is_tf32_gram = problem.gram and problem.dtype == "float32" and not problem.highest
+    if problem.dtype not in (*HALF_FLOATS, *BYTE_TYPES) and not is_tf32_gram:
         return f"it takes 16-bit floats, 8-bit integers and bools, not {problem.dtype}"
     if problem.indexing:
         return "it takes no indices"
@@ -25,11 +27,19 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return arguments.extent_refusal(staged, BOX_SIDE)
 
 
+def reads_in_place(problem: Problem, device: Device) -> bool:
+    return refusal(problem, device) is None and not layout.stage(problem)[1]
+
+
 def advantage(problem: Problem, device: Device) -> str | None:
+    if problem.gram and problem.dtype not in BYTE_TYPES:
+        return _gram_advantage(problem)
     if problem.dtype in HALF_FLOATS:
-        if problem.gram:
-            return _gram_advantage(problem)
-        return _unaligned_advantage(problem) or _addend_advantage(problem)
+        return (
+            _unaligned_advantage(problem)
+            or _addend_advantage(problem)
+            or _few_rows_advantage(problem)
+        )
     staged, repacks = layout.stage(problem)
     tiling = best_tiling(staged, device, layout.is_mappable(staged, "c"))
     copied = sum(staged.buffer_bytes(x) for x in BUFFERS if staged.position(x) in repacks)
@@ -43,8 +53,16 @@ def advantage(problem: Problem, device: Device) -> str | None:
 
 def _gram_advantage(problem: Problem) -> str | None:
     copies = bool(layout.stage(problem)[1])
-    if problem.m.size >= (512 if copies else 48):
+    if problem.m.size >= (1024 if copies else 33):
         return "XLA would compute both triangles, and then mirror one"
+    return None
+
+
+def _few_rows_advantage(problem: Problem) -> str | None:
+    few, many = sorted((problem.m.size, problem.n.size))
+    is_large = min(many, problem.k_size) >= 2048 and many * problem.k_size >= 2**25
+    if 32 < few <= 64 and is_large and not problem.batch and not layout.stage(problem)[1]:
+        return "with this many rows, XLA reads the large operand below the speed of memory"
     return None
 
 

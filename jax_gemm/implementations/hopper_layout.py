@@ -2,7 +2,7 @@
 
 import functools
 
-from jax_gemm.elements import BYTE_TYPES
+from jax_gemm.elements import HALF_FLOATS
 from jax_gemm.implementations import staging
 from jax_gemm.plan import Repack, TensorMap
 from jax_gemm.problem import Axis, Buffer, Problem
@@ -24,7 +24,7 @@ def matrix_axes(problem: Problem, buffer: Buffer) -> tuple[Axis, Axis]:
 def is_k_major(problem: Problem, buffer: Buffer) -> bool:
     outer = problem.m if buffer == "a" else problem.n
     innermost_k = problem.k[-1]
-    if problem.dtype in BYTE_TYPES:  # wgmma takes these no other way
+    if problem.dtype not in HALF_FLOATS:  # wgmma takes the rest no other way
         return True
     return innermost_k.stride(buffer) == 1 or (innermost_k.size == 1 and outer.stride(buffer) != 1)
 
@@ -48,7 +48,8 @@ def tensor_map(problem: Problem, buffer: Buffer, box_lines: int) -> TensorMap:
     outer += [absent] * (MAX_BATCH_AXES - len(problem.batch))
     sizes, strides = zip((contiguous.size, 1), *outer, strict=True)
     box = (_SWIZZLE_BYTES // size, box_lines, *[1] * MAX_BATCH_AXES)
-    return TensorMap(problem.position(buffer), size, _SWIZZLE_BYTES, sizes, strides, box)
+    rounds = buffer != "c" and problem.dtype == "float32"  # wgmma would truncate
+    return TensorMap(problem.position(buffer), size, _SWIZZLE_BYTES, sizes, strides, box, rounds)
 
 
 def _is_usable(problem: Problem, buffer: Buffer) -> bool:
@@ -58,5 +59,5 @@ def _is_usable(problem: Problem, buffer: Buffer) -> bool:
 @functools.lru_cache(maxsize=16)
 def stage(problem: Problem) -> tuple[Problem, dict[int, Repack]]:
     """It has few enough batch axes, mappable operands and a result with contiguous rows."""
-    k_major = True if problem.dtype in BYTE_TYPES else None
+    k_major = None if problem.dtype in HALF_FLOATS else True
     return staging.stage(problem, _is_usable, lambda *_: k_major, MAX_BATCH_AXES)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from jax_gemm.device import Device
-from jax_gemm.elements import HALF_FLOATS
+from jax_gemm.elements import is_exact
 from jax_gemm.implementations import hopper_layout as layout
 from jax_gemm.implementations import partial_sums
 from jax_gemm.problem import Axis, Buffer, Problem, ceil_div, round_up
@@ -154,7 +154,8 @@ class Tiling:
 
         waves = ceil_div(self.cluster_tiles, self.clusters)
         computing = waves * (self.k_blocks * k_block + each_tile) + once
-        rate = min(_MEMORY_BYTES_PER_CYCLE, _BLOCK_BYTES_PER_CYCLE * self.clusters * self.cluster)
+        busy_blocks = self.cluster_tiles * self.cluster / waves
+        rate = min(_MEMORY_BYTES_PER_CYCLE, _BLOCK_BYTES_PER_CYCLE * busy_blocks)
         moving = self.problem.bytes / rate + 0.3 * waves * self.k_blocks * lines
         adding = _LAUNCH_CYCLES + self.problem.buffer_bytes("c") / _MEMORY_BYTES_PER_CYCLE
         return _soft_max(computing, moving, power=6) + (adding if self.splits > 1 else 0)
@@ -164,11 +165,7 @@ class Tiling:
         problem = self.problem
         idle = self.device.multiprocessors // (self.cluster_tiles * self.cluster)
         splits = min(idle, self.k_blocks // _LEAST_SPLIT_BLOCKS)
-        if (
-            splits < 2
-            or problem.dtype not in HALF_FLOATS
-            or len(problem.batch) == layout.MAX_BATCH_AXES
-        ):
+        if splits < 2 or is_exact(problem.dtype) or len(problem.batch) == layout.MAX_BATCH_AXES:
             return None
         batch = (Axis(splits, 0, 0, problem.outputs), *problem.batch)
         partial = dataclasses.replace(partial_sums.unrounded(problem), batch=batch)

@@ -1,8 +1,8 @@
 """Products with a few rows or columns, at the speed of memory."""
 
 from jax_gemm.device import Device, gpu_refusal
-from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, FLOATS, REAL_PARTS
-from jax_gemm.implementations import arguments, hopper, hopper_layout, partial_sums
+from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, FLOATS, HALF_FLOATS, REAL_PARTS
+from jax_gemm.implementations import arguments, hopper, partial_sums
 from jax_gemm.implementations.skinny_threads import Division, divide
 from jax_gemm.implementations.skinny_tile import (
     ROLES_OF,
@@ -45,28 +45,41 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return None
 
 
+def _sizes(problem: Problem) -> tuple[int, int, int]:
+    """The few rows, the columns and the depth, each over all of its axes."""
+    problem = with_few_rows(problem)
+    return total_size(rows_of(problem)), total_size(columns_of(problem)), problem.k_size
+
+
 def suits(problem: Problem, device: Device) -> bool:
     """Whether a product fills its tiles, and has so little arithmetic that memory sets the pace."""
     problem = with_few_rows(problem)
-    m, n, k = total_size(rows_of(problem)), total_size(columns_of(problem)), problem.k_size
+    m, n, k = _sizes(problem)
     if any(axis.a and axis.b and 1 in axis[1:] for axis in problem.batch):
         return False  # no box would be contiguous
-    if n * max(m, k) * problem.element_bytes("b") < 4096 and k <= 32:
+    if k <= 32 and n * max(m, k) * problem.element_bytes("b") < 8192:
         return False  # a batch of tiny matrices
+    if m > 2 and min(n, k) >= 64 and hopper.reads_in_place(problem, device):
+        return False  # which keeps more bytes in flight, once it can fill its boxes
     if takes_tensor_cores(problem):
-        # `hopper` keeps more bytes in flight, if it can fill its boxes and read them in place.
-        long_lines = min(n, k) >= 64 and hopper.refusal(problem, device) is None
-        return m <= 64 and not (long_lines and not hopper_layout.stage(problem)[1])
-    return m <= 32 and _multiplications_a_byte(problem) <= 6
-
-
-def _multiplications_a_byte(problem: Problem) -> float:
-    """Real ones, with those of float64 counted twice."""
+        return m <= 64
     is_double = problem.dtype in ("float64", "complex128")
-    return problem.real_products * (2 if is_double else 1) / problem.bytes
+    return m <= 32 and problem.real_products * (2 if is_double else 1) <= 6 * problem.bytes
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
+    m, n, k = _sizes(problem)
+    # XLA runs a product with a vector at the speed of memory, fused with its neighbours.
+    if min(m, k) == 1 or problem.bytes < 2 << 20 or not suits(problem, device):
+        return None
+    if max(len(rows_of(problem)), len(columns_of(problem)), len(problem.k)) > 1:
+        return "XLA would transpose the large array" if device.is_measured or m * k <= 64 else None
+    is_narrow = min(n, k) <= 32
+    if is_narrow and problem.dtype in REAL_PARTS and (device.is_measured or m * min(n, k) <= 16):
+        return "XLA runs narrow complex products well below the speed of memory"
+    is_slow_long_sum = k > n and (problem.highest or problem.dtype in HALF_FLOATS)
+    if device.is_measured and max(m, min(n, k)) <= (16 if is_slow_long_sum else 4):
+        return "XLA's tiles are far wider than this product"
     return None
 
 

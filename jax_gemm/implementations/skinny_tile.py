@@ -29,7 +29,7 @@ from jax_gemm.problem import (
 THREADS = 128
 TENSOR_SIDE = 16
 STAGE_BYTES = 24 * 1024
-K_MAJOR_RATIO = 2
+_NO_LIMIT = -1
 _SUM_BYTES_A_THREAD = 256
 _LINE_BYTES = 256  # shorter runs of b waste the memory's time
 
@@ -55,8 +55,8 @@ def sum_bytes(problem: Problem) -> int:
 
 
 def takes_tensor_cores(problem: Problem) -> bool:
-    """They need 16-bit operands whose contiguous axes are long enough to fill much of a tile."""
-    if problem.dtype not in HALF_FLOATS:
+    """For 16-bit floats that need them, if their contiguous axes fill much of a tile."""
+    if problem.dtype not in HALF_FLOATS or problem.real_products <= 2.2 * problem.bytes:
         return False
     longest = (max(axes, default=UNIT_AXIS).size for axes in (rows_of(problem), problem.k))
     sides = [axis for axis in problem.axes if 1 in (axis.a, axis.b)]
@@ -150,7 +150,7 @@ def tile_of(problem: Problem, device: Device, stage_bytes: int = STAGE_BYTES) ->
 
     # Every tile reads a again, so b's part must be the larger by far.
     k_major = min(axis.b for axis in problem.k) == 1
-    least, ratio = (32, K_MAJOR_RATIO) if k_major else (_LINE_BYTES // b_bytes, 4)
+    least, ratio = (32, 2) if k_major else (_LINE_BYTES // b_bytes, 4)
     width = max(least, power_of_two_at_least(ratio * m.size))
     n = Role.of(columns, "b", min(width, widest), n_unit)
     depth = power_of_two_at_most(stage_bytes // (m.size * a_bytes + n.size * b_bytes))
@@ -161,6 +161,16 @@ def tile_of(problem: Problem, device: Device, stage_bytes: int = STAGE_BYTES) ->
         wider = power_of_two_at_most(min(room, spread // (2 * device.multiprocessors)))
         n = Role.of(columns, "b", min(max(width, wider), widest), n_unit)
     return Tile(problem, (m, n, k), tensor_cores)
+
+
+class _CopiedAxis(NamedTuple):
+    """As in ffi/kernels/skinny/box.cuh, and then its stride in the buffer."""
+
+    extent: int
+    step: int
+    limit: int
+    unit: int
+    stride: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -228,9 +238,27 @@ class Box:
         extent, step = next(iter(self.walk(role)), (1, 1))
         return math.gcd(extent, CHUNK_BYTES // self.held_bytes) if step == 1 else 1
 
+    @functools.cached_property
+    def _copied_axes(self) -> list[_CopiedAxis]:
+        """Spans that nest in both memories are joined, which saves the kernel divisions."""
+        axes: list[_CopiedAxis] = []
+        for (role, span), step in zip(self.spans, self._steps, strict=False):
+            stride, limit = span.axis.stride(self.buffer), role if span.overhangs else _NO_LIMIT
+            axis = _CopiedAxis(span.extent, step, limit, 1, stride)
+            if (
+                axes
+                and (inner := axes[-1]).limit == _NO_LIMIT
+                and (inner.extent * inner.step, inner.extent * inner.stride) == (step, stride)
+            ):
+                axis = axes.pop()._replace(
+                    extent=inner.extent * span.extent, limit=limit, unit=inner.extent
+                )
+            axes.append(axis)
+        return axes
+
     @property
     def strides(self) -> list[int]:
-        return [span.axis.stride(self.buffer) for _, span in self.spans]
+        return [axis.stride for axis in self._copied_axes]
 
     def vectors(self, widest: int, *other_strides: int) -> tuple[int, int]:
         """The elements in each piece of a whole box, and of one that overhangs the buffer."""
@@ -250,10 +278,7 @@ class Box:
         def template(name: str, groups: Sequence[Sequence[int]]) -> str:
             return f"{name}<{', '.join(str(value) for group in groups for value in group)}>"
 
-        dimensions = [
-            (span.extent, step, role if span.overhangs else -1)
-            for (role, span), step in zip(self.spans, self._steps, strict=False)
-        ]
+        dimensions = [axis[:-1] for axis in self._copied_axes]
         walks = (template("Axes", self.walk(role)) for role in ROLES_OF[self.buffer])
         return {
             "Dimensions": template("BoxAxes", dimensions),

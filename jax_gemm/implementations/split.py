@@ -33,7 +33,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 def suits(problem: Problem, device: Device) -> bool:
     """Whether it is clearly faster than cuBLAS, which is also what XLA runs."""
-    return xla_speed.float32_seconds(problem, device) > _MARGIN * _seconds(problem, device)
+    share = 0.65 if problem.gram else 1  # the others have Gram products too
+    return share * xla_speed.float32_seconds(problem, device) > _MARGIN * _seconds(problem, device)
 
 
 def advantage(problem: Problem, device: Device) -> str | None:

@@ -1,6 +1,13 @@
 """Emits the one wgmma instruction that a kernel needs. Its register list cannot be a template."""
 
-_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8", "bool": "u8"}
+_PTX_TYPES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "tf32",
+    "int8": "s8",
+    "uint8": "u8",
+    "bool": "u8",
+}
 
 
 def wgmma_struct(dtype: str, columns: int, a_k_major: bool, b_k_major: bool) -> str:
@@ -9,6 +16,8 @@ def wgmma_struct(dtype: str, columns: int, a_k_major: bool, b_k_major: bool) -> 
     kind = _PTX_TYPES[dtype]
     if kind.endswith("8"):  # without .satfinite these sums wrap around
         sum_type, constraint, shape, modifiers = "u32", "r", "k32.s32", ""
+    elif kind == "tf32":
+        sum_type, constraint, shape, modifiers = "float", "f", "k8.f32", ", 1, 1"
     else:
         sum_type, constraint, shape = "float", "f", "k16.f32"
         modifiers = f", 1, 1, {int(not a_k_major)}, {int(not b_k_major)}"

@@ -28,7 +28,8 @@ def _argument_words(argument: Argument) -> Iterator[int]:
         yield from (3, len(argument.buffers))
         yield from (_NO_BUFFER if buffer is None else buffer for buffer in argument.buffers)
     else:
-        yield from (2, argument.buffer, argument.element_bytes, argument.swizzle_bytes)
+        yield 4 if argument.rounds_to_tf32 else 2
+        yield from (argument.buffer, argument.element_bytes, argument.swizzle_bytes)
         yield len(argument.sizes)
         for size, stride, box in zip(argument.sizes, argument.strides, argument.box, strict=True):
             yield from (size, stride * argument.element_bytes, box)

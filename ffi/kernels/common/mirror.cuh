@@ -13,9 +13,9 @@ T image_of(T value, bool on_diagonal) {
 
 // Stores an element and its mirror image, or nothing if it lies above the diagonal.
 template <class T>
-void store_mirrored(T* matrix, i64 row_stride, int row, int column, T value) {
-  if (column < row) matrix[row * row_stride + column] = value;
-  if (column <= row) matrix[column * row_stride + row] = image_of(value, column == row);
+void store_mirrored(T* place, T* image, int rows_below_diagonal, T value) {
+  if (rows_below_diagonal > 0) *place = value;
+  if (rows_below_diagonal >= 0) *image = image_of(value, rows_below_diagonal == 0);
 }
 
 }  // namespace jax_gemm

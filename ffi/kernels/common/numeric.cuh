@@ -98,9 +98,11 @@ template <class T>
 void store_whole(T* address, T value) {
   if constexpr (sizeof(T) == 16) {
     const auto halves = __builtin_bit_cast(Vector<u64, 2>, value);
-    asm volatile("st.global.v2.b64 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(address)), "l"(halves.at[0]), "l"(halves.at[1]));
+    asm volatile("st.global.v2.b64 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(address)),
+                 "l"(halves.at[0]), "l"(halves.at[1]));
   } else if constexpr (sizeof(T) == 8) {
-    asm volatile("st.global.b64 [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "l"(__builtin_bit_cast(u64, value)));
+    asm volatile("st.global.b64 [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
+                 "l"(__builtin_bit_cast(u64, value)));
   } else {
     *address = value;
   }

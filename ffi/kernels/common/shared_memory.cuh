@@ -40,9 +40,13 @@ void copy_async_or_zero(T* shared, const T* global, bool wanted) {
   if constexpr (sizeof(T) < 4) {
     *shared = wanted ? *global : T{};
   } else if constexpr (sizeof(T) == kChunkBytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
+                 "r"(bytes)
+                 : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(global), "n"(sizeof(T)), "r"(bytes) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(global),
+                 "n"(sizeof(T)), "r"(bytes)
+                 : "memory");
   }
 }
 

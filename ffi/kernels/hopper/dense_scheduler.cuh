@@ -47,7 +47,8 @@ class DenseScheduler {
     tile.column = (column * Config::kClusterN + rank % Config::kClusterN) * Config::kTileN;
     tile.k_blocks = grid_.k_blocks;
     tile.first_k_block = 0;
-    if constexpr (Config::kPartialSums) tile.first_k_block = tile.batch.at[Config::kBatchAxes - 1] * tile.k_blocks;
+    if constexpr (Config::kPartialSums)
+      tile.first_k_block = tile.batch.at[Config::kBatchAxes - 1] * tile.k_blocks;
     index_ += gridDim.x / Shape::kClusterSize;
     return true;
   }

@@ -43,7 +43,7 @@ class MirrorEpilogue : public Inner {
       const int first = 8 * takes_lower + lane % 4 / 2 * 4;
       if (first >= rows_left) return;
       store_whole(reinterpret_cast<Vector<u32, 2>*>(image + lane / 4 * layout_.row_stride + first),
-          {takes_lower ? received : upper, takes_lower ? lower : received});
+                  {takes_lower ? received : upper, takes_lower ? lower : received});
     } else {
 #pragma unroll
       for (int at = 0; at < 4; ++at) {

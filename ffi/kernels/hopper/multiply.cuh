@@ -51,8 +51,7 @@ void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, in
 // not average out, so they only sum kChains short chains of each stage, and ordinary adds do the
 // rest. With kCompensated, what those adds round off starts the next stage's first chain.
 template <class Config, int kCount>
-void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, int slab,
-                    float (&sums)[kCount]) {
+void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, int slab, float (&sums)[kCount]) {
   constexpr int kChainSteps = kStepsABox / Config::kChains;
   float chains[Config::kChains][kCount] = {};
 #pragma unroll

@@ -28,7 +28,9 @@ class Pipeline {
   }
 
   int stage() const { return stage_; }
-  u32 a_boxes(int part = 0) const { return stages_ + stage_ * Shape::kStageBytes + part * Shape::kPartBytes; }
+  u32 a_boxes(int part = 0) const {
+    return stages_ + stage_ * Shape::kStageBytes + part * Shape::kPartBytes;
+  }
   u32 b_boxes(int part = 0) const { return a_boxes(part) + Shape::kABoxes * kBoxBytes; }
 
   void advance() {

@@ -22,7 +22,8 @@ struct TmaLoader {
     load_from(tile, k_block, a_boxes, b_boxes, full, tile.batch, tile.batch);
   }
 
-  void load_from(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full, BatchIndex a_batch, BatchIndex b_batch) const {
+  void load_from(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full,
+                 BatchIndex a_batch, BatchIndex b_batch) const {
     using Shape = Geometry<Config>;
     load_operand<Shape::kABoxes, Config::kAKMajor, Config::kClusterN, Config::kABatchMask>(
         a, a_boxes, full, tile.row, k_block * Shape::kBlockDepth, a_batch);

@@ -23,8 +23,8 @@ class BlockProduct {
  public:
   using ALoader =
       TileLoader<Word, typename Config::A, Config::kTileM, Config::kTileK, Config::kThreads>;
-  using BLoader = TileLoader<decltype(Arithmetic::right(In{})), typename Config::B,
-                             Config::kTileN, Config::kTileK, Config::kThreads>;
+  using BLoader = TileLoader<decltype(Arithmetic::right(In{})), typename Config::B, Config::kTileN,
+                             Config::kTileK, Config::kThreads>;
   static constexpr int kNeighbours = kGroup * Arithmetic::kColumns;
 
   // Where the thread's own rows and columns lie in the tile.

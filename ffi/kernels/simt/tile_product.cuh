@@ -60,7 +60,8 @@ void store(const Product& product, Out* c, i64 matrix, int first_row, int first_
       const int column = first_column + Product::column(j);
       if (Product::column(j) >= columns_left || !wanted(row, column)) continue;
       if constexpr (Config::kGram) {
-        store_mirrored(c + matrix, loops.m.c, row, column, value.at[0]);
+        store_mirrored(c + offset(j), c + matrix + column * loops.m.c + row, row - column,
+                       value.at[0]);
       } else {
         *reinterpret_cast<Stored*>(c + offset(j)) = value;
       }

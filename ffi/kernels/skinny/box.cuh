@@ -15,7 +15,8 @@ struct BoxPlace {
   bool inside;
 };
 
-// (extent, stride in shared memory, Limit) for each axis, innermost first.
+// For each axis, innermost first: its extent, its stride in shared memory, its Limit, and the steps
+// along it that make one of that limit's.
 template <int...>
 struct BoxAxes {
   static constexpr int kRank = 0, kElements = 1;
@@ -23,8 +24,8 @@ struct BoxAxes {
   static bool is_whole(const Limits&) { return true; }
 };
 
-template <int kExtent, int kStride, int kLimit, int... kOuter>
-struct BoxAxes<kExtent, kStride, kLimit, kOuter...> {
+template <int kExtent, int kStride, int kLimit, int kUnit, int... kOuter>
+struct BoxAxes<kExtent, kStride, kLimit, kUnit, kOuter...> {
   using Outer = BoxAxes<kOuter...>;
   static constexpr int kRank = 1 + Outer::kRank, kElements = kExtent * Outer::kElements;
 
@@ -35,14 +36,16 @@ struct BoxAxes<kExtent, kStride, kLimit, kOuter...> {
             rest.inside && reaches(left, step + 1)};
   }
 
-  static bool is_whole(const Limits& left) { return reaches(left, kExtent) && Outer::is_whole(left); }
+  static bool is_whole(const Limits& left) {
+    return reaches(left, kExtent) && Outer::is_whole(left);
+  }
 
  private:
   static bool reaches(const Limits& left, int count) {
     if constexpr (kLimit == kNoLimit) {
       return true;
     } else {
-      return count <= left[kLimit];
+      return count <= left[kLimit] * kUnit;
     }
   }
 };
@@ -82,7 +85,8 @@ void fetch_box(T* shared, const T* global, const i64* strides, const Limits& lef
   for_each_piece<Box, kThreads>(strides, left, [&](auto width, BoxPlace at) {
     using Piece = Vector<T, width.kElements>;
     copy_async_or_zero(reinterpret_cast<Piece*>(shared + at.shared),
-                       reinterpret_cast<const Piece*>(global + (at.inside ? at.global : 0)), at.inside);
+                       reinterpret_cast<const Piece*>(global + (at.inside ? at.global : 0)),
+                       at.inside);
   });
 }
 

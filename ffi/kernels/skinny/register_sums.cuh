@@ -1,4 +1,5 @@
-// A tile's sums in ordinary arithmetic. Each thread has a patch of them, over its share of the depth.
+// A tile's sums in ordinary arithmetic. Each thread has a patch of them, over its share of the
+// depth.
 #pragma once
 
 #include "skinny/share.cuh"
@@ -14,9 +15,9 @@ class RegisterSums {
   using K = Share<typename Config::K>;
   using Sum = SumOf<typename Config::In>;
   // The shares of the depth that lie in one warp.
-  static constexpr int kLanes = K::kGroupStride >= 32                ? 1
+  static constexpr int kLanes = K::kGroupStride >= 32               ? 1
                                 : K::kGroupStride * K::kGroups > 32 ? 32 / K::kGroupStride
-                                                                     : K::kGroups;
+                                                                    : K::kGroups;
 
  public:
   static constexpr int kCopies = K::kGroups / kLanes;
@@ -49,7 +50,8 @@ class RegisterSums {
       }
       const int i = at / N::kCount, j = at % N::kCount;
       if (K::group() % kLanes == 0 && M::exists(i) && N::exists(j)) {
-        box[M::template offset<typename C::Rows>(i) + N::template offset<typename C::Columns>(j)] = sums_[at];
+        box[M::template offset<typename C::Rows>(i) + N::template offset<typename C::Columns>(j)] =
+            sums_[at];
       }
     }
   }

@@ -124,10 +124,12 @@ class Cutter : LineTeam<Shape> {
   void load(int round) {
     constexpr int kWidth = Shape::kVectors ? 4 : 1;
     const int first = opaque(Team::first_depth(round)), left = depth_left(first);
-    const float* cell = buffers_.source + locate<Config::kBatchAxes>(layout_.batch, opaque(matrix_)).a +
+    const float* cell = buffers_.source +
+                        locate<Config::kBatchAxes>(layout_.batch, opaque(matrix_)).a +
                         offset(opaque(line_), first);
 #pragma unroll
-    for (int index = 0; index < Shape::kCells; ++index, cell = opaque(cell + offset(0, kCellStep))) {
+    for (int index = 0; index < Shape::kCells;
+         ++index, cell = opaque(cell + offset(0, kCellStep))) {
 #pragma unroll
       for (int at = 0; at < kCellFloats; at += kWidth) {
         const int line = at % kCellLines, depth = at / kCellLines;
@@ -146,9 +148,11 @@ class Cutter : LineTeam<Shape> {
   void store(int round) {
     constexpr int kRuns = kCellFloats / 4;
     const int first = opaque(Team::first_depth(round)), left = depth_left(first);
-    u16* cell = buffers_.parts + opaque(matrix_) * layout_.matrix_stride + parts_offset(opaque(line_), first);
+    u16* cell = buffers_.parts + opaque(matrix_) * layout_.matrix_stride +
+                parts_offset(opaque(line_), first);
 #pragma unroll
-    for (int index = 0; index < Shape::kCells; ++index, cell = opaque(cell + parts_offset(0, kCellStep))) {
+    for (int index = 0; index < Shape::kCells;
+         ++index, cell = opaque(cell + parts_offset(0, kCellStep))) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         float* entries = cells_[index] + run;

@@ -92,14 +92,16 @@ struct SplitEpilogue {
  private:
   // A loop this long is not always unrolled, and the sums would then go to local memory.
   template <int kFirst>
-  __forceinline__ void store_strips(const Tile& tile, int row, float* sums, const Line* rows) const {
+  __forceinline__ void store_strips(const Tile& tile, int row, float* sums,
+                                    const Line* rows) const {
     const Line* columns = rows + kStripRows + kFirst;
     float* strip = sums + kFirst / 2;
     if (is_ours(tile.batch.at[0], row, tile.column + kFirst, rows, columns, strip)) {
       unscale(rows, columns, strip);
       writer.write(layout.matrices(tile).c, row, tile.column + kFirst, strip);
     }
-    if constexpr (kFirst + kStripColumns < Config::kTileN) store_strips<kFirst + kStripColumns>(tile, row, sums, rows);
+    if constexpr (kFirst + kStripColumns < Config::kTileN)
+      store_strips<kFirst + kStripColumns>(tile, row, sums, rows);
   }
 
   template <int kCount>
@@ -107,7 +109,8 @@ struct SplitEpilogue {
 #pragma unroll
     for (int round = 0; round < kCount; round += 32) {
       const int at = round + lane_index();
-      if (at < kCount) copy_chunk_async(held + at, lines + matrix * count + min(first + at, count - 1));
+      if (at < kCount)
+        copy_chunk_async(held + at, lines + matrix * count + min(first + at, count - 1));
     }
   }
 

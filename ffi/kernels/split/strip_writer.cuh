@@ -38,7 +38,8 @@ class StripWriter {
       for (int at = 0; at < kGroups * kRows * kWidth; at += Config::kAlignedPairs ? kWidth : 1) {
         const int down = at / kWidth % kRows * 8;
         const int across = at / (kRows * kWidth) * kGroupColumns + at % kWidth;
-        const i64 offset = corner + down * m_.c + across * (Config::kAlignedPairs ? 1 : n_.c);
+        const i64 offset =
+            corner + down * m_.c + across * (Config::kAlignedPairs || Config::kGram ? 1 : n_.c);
         if (down < rows_left && across < columns_left) visit(at, down, across, offset);
       }
     };
@@ -63,10 +64,12 @@ class StripWriter {
         value = scaling_(elements[own], value);
       }
     }
+    [[maybe_unused]] Out* image = data_ + matrix + column * m_.c + row;
     for_each_access([&](int at, int down, int across, i64 offset) {
       if constexpr (Config::kGram) {
         static_assert(!Config::kGram || kCount == 1);
-        store_mirrored(data_ + matrix, m_.c, row + down, column + across, values[at].at[0]);
+        store_mirrored(data_ + offset, image + across * m_.c + down, row - column + down - across,
+                       values[at].at[0]);
       } else {
         store_whole(reinterpret_cast<Access*>(data_ + offset), values[at / kCount]);
       }
