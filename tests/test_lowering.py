@@ -12,6 +12,7 @@ from support import (
     KERNELS,
     assert_same,
     chosen,
+    common_dtype,
     integers,
     lowered_text,
     matmul_on,
@@ -34,7 +35,7 @@ def call_operands(text):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_each_implementation_has_its_own_target(name):
-    small = spec("float16", 4, 16, 16)
+    small = spec(common_dtype(name), 4, 16, 16)
     assert operations(lowered_text(matmul_on(name), small, small)) == [f"jax_gemm_{name}"]
 
 
@@ -98,7 +99,7 @@ def test_only_an_unaligned_operand_is_padded():
 def test_a_derivative_keeps_its_implementation_where_it_can():
     gradient = jax.grad(lambda x, w: matmul_on("tiny")(x, w).sum(), (0, 1))
     assert sorted(chosen(gradient, spec("float32", 99, 3, 3), spec("float32", 3, 3))) == [
-        "cublas",  # the shared operand's gradient sums over the batch
+        "skinny",  # the shared operand's gradient sums over the batch
         "tiny",
     ]
 

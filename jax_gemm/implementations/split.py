@@ -16,6 +16,7 @@ _MAX_EXTENT = 2**29
 _MARGIN = 1.12
 _PASSES_SECONDS = 9e-6  # to launch all five
 _CUT_BYTES_A_SECOND = 2.6e12
+_STORED_COLUMN_SECONDS = 16e-9  # of a tile
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -56,7 +57,10 @@ def _seconds(problem: Problem, device: Device) -> float:
         tiling.cycles / hopper_loop.CYCLES_A_SECOND * (1.5 if _is_careful(tiling) else 1.1)
     )
     return (
-        _PASSES_SECONDS + moved / _CUT_BYTES_A_SECOND + multiplying + waves * tiling.tile_n * 22e-9
+        _PASSES_SECONDS
+        + moved / _CUT_BYTES_A_SECOND
+        + multiplying
+        + waves * tiling.tile_n * _STORED_COLUMN_SECONDS
     )
 
 

@@ -27,7 +27,6 @@ _PART_BYTES = 2
 _STRIP = (16, 64)
 _THREADS = 256
 _RESIDENT_BLOCKS = 2
-_FLOATS_A_THREAD = 64
 _MAX_CLUSTER = 8
 _COLUMN_THREADS = 8
 
@@ -39,10 +38,7 @@ class Team(NamedTuple):
     depth_threads: int
     cell_lines: int
     cell_depth: int
-
-    @property
-    def cells(self) -> int:
-        return _FLOATS_A_THREAD // (self.cell_lines * self.cell_depth)
+    cells: int
 
     @property
     def block_depth(self) -> int:
@@ -137,14 +133,23 @@ class Operand:
         return TensorMap(self.positions[0], _PART_BYTES, 128, sizes, strides, box)
 
     @property
+    def _has_vectors(self) -> bool:
+        along, across = self._strides[:: -1 if self.k_major else 1]
+        others = (across, self._extents[0], *(axis.a for axis in self.batch))
+        return along == self.floats and math.gcd(*others) % 4 == 0
+
+    @property
     def team(self) -> Team:
         depth = self.problem.k_size
+        held = 64 if self._has_vectors else 32  # floats. Single loads need more other registers
         if not self.k_major:
             line_threads = _COLUMN_THREADS * (2 if depth <= 128 else 1)
-            return Team(line_threads, _THREADS // line_threads, 4, 1)
-        wanted = power_of_two_at_least(ceil_div(depth * self.floats, _FLOATS_A_THREAD))
+            return Team(line_threads, _THREADS // line_threads, 4, 1, held // 4)
+        wanted = power_of_two_at_least(ceil_div(depth * self.floats, held))
         depth_threads = min(max(wanted, 4), _THREADS)
-        return Team(_THREADS // depth_threads, depth_threads, self.floats, 4)
+        return Team(
+            _THREADS // depth_threads, depth_threads, self.floats, 4, held // (4 * self.floats)
+        )
 
     @property
     def teams(self) -> int:
@@ -159,8 +164,6 @@ class Operand:
         return min(power_of_two_at_most(rounds), _MAX_CLUSTER)
 
     def shape(self, share: int) -> Fields:
-        along, across = self._strides[:: -1 if self.k_major else 1]
-        others = (across, self._extents[0], *(axis.a for axis in self.batch))
         return {
             "kKMajor": self.k_major,
             "kComplex": self.floats == 2,
@@ -168,7 +171,7 @@ class Operand:
             "kDepthThreads": self.team.depth_threads,
             "kCells": self.team.cells,
             "kShare": share,
-            "kVectors": along == self.floats and math.gcd(*others) % 4 == 0,
+            "kVectors": self._has_vectors,
         }
 
     def cut_arguments(self, share: int, blocks: int) -> tuple[Pointers, Words]:

@@ -52,11 +52,9 @@ def float32_seconds(problem: Problem, device: Device) -> float:
     rate = 53e12 if problem.highest else 180e12 if is_complex else 405e12
     operations = (8 if is_complex else 2) * total_size(problem.axes)
     share = device.multiprocessors / _HOPPER_MULTIPROCESSORS
-    return (
-        LAUNCH_SECONDS
-        + operations / (rate * share)
-        + problem.buffer_bytes("c") / _COPIED_BYTES_A_SECOND / 2
-    )
+    # Only its tensor-core kernels hide their stores.
+    storing = problem.highest * problem.buffer_bytes("c") / _COPIED_BYTES_A_SECOND
+    return LAUNCH_SECONDS + operations / (rate * share) + storing
 
 
 def is_slower_than(seconds: float, problem: Problem, device: Device) -> bool:
