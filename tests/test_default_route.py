@@ -139,6 +139,14 @@ def test_native_takes_a_specialist_only_where_it_suits(shape, expected):
     assert planner.choose(dense_problem(*shape), TARGETS["sm_90"], request).name == expected
 
 
+def test_split_is_not_taken_where_copies_and_parts_together_take_too_much_memory(target):
+    def product(a):
+        return jax_gemm.einsum("kml,knl->mn", a, a, precision="highest")
+
+    assert chosen(product, spec("float32", 256, 1024, 256)) == ["xla"]
+    assert chosen(product, spec("float32", 64, 4096, 64)) == ["split"]
+
+
 def test_an_unmeasured_gpu_keeps_only_the_wins_that_need_no_tuning():
     assert default(dense_problem("complex64", 3, 3, 3, 2**20), TARGETS["sm_86"]) == "tiny"
     assert default(dense_problem("float32", 3, 3, 3, 2**20), TARGETS["sm_86"]) == "xla"

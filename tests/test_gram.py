@@ -186,6 +186,23 @@ def test_sharded_operands():
 
 
 @pytest.mark.parametrize(
+    ("given", "wanted"), [(jax.P(None, "x"), jax.P()), (jax.P("x"), jax.P("x"))], ids=str
+)
+def test_out_sharding(given, wanted):
+    a = integers((16, 24), "float32")
+    with jax.set_mesh(jax.make_mesh((8,), ("x",), devices=jax.devices("cpu"))):
+        result = jax_gemm.gram(jax.device_put(a, given), out_sharding=wanted)
+    assert_same(result, plain(a))
+    assert result.sharding.is_fully_replicated == (wanted == jax.P())
+
+
+@pytest.mark.parametrize("implementation", ["host", "xla"])
+@pytest.mark.parametrize("out_dtype", ["int8", "uint32", "int64", "float32"])
+def test_integers_into_another_type(implementation, out_dtype):
+    check_gram(implementation, (5, 300), "int32", out_dtype=out_dtype)
+
+
+@pytest.mark.parametrize(
     ("name", "dtype"), [("hopper", "bfloat16"), ("split", "complex64"), ("cublas", "float64")]
 )
 def test_it_is_one_call_on_the_callers_array(target, name, dtype):

@@ -241,6 +241,28 @@ def test_integers_are_exact(precision):
         assert_same(product, (a @ b).astype("float32"))
 
 
+@pytest.mark.parametrize("first", [0, 16, 32, 48])
+def test_integers_are_exact_on_the_slow_route(first):
+    """Their high parts alone add up to 2^24 + 1."""
+    a, b = np.zeros((M, K), "float32"), np.zeros((K, N), "float32")
+    a[0, first : first + 5] = b[first : first + 5, 0] = 2047, 2047, 2047, 2047, 1
+    a[1, 0] = 1
+    product, routes = product_and_routes(a, b)
+    assert "slow" in routes
+    assert_same(product, (widened(a) @ widened(b)).astype("float32"))
+
+
+@each_dtype
+@pytest.mark.parametrize("k", [64, K])
+def test_the_bound_holds_on_the_ieee_route_where_every_add_rounds_down(dtype, k):
+    a = np.full((M, k), 2.0**-12 * (1 + 1j if dtype == "complex64" else 1), dtype)
+    b = np.full((k, N), a[0, 0].conj())
+    a[:, 0], b[0], a[1, 0] = 1, 1, 2.0**120
+    product, routes = product_and_routes(a, b)
+    assert "ieee" in routes
+    assert_within_the_bound(product, a, b)
+
+
 @each_precision
 @each_dtype
 def test_inf_and_nan_come_out_where_ieee_puts_them(dtype, precision):

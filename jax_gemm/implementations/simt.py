@@ -160,6 +160,7 @@ def launch(
     words = CHUNK_BYTES // _word_bytes(problem)
     stored = min(words * word_columns, CHUNK_BYTES // problem.element_bytes("c"))
     config: Fields = {
+        "kBanksSums": False,
         **more_config,
         "kTileM": tile.m,
         "kTileN": tile.n,

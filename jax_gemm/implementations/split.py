@@ -10,10 +10,11 @@ from jax_gemm.implementations.hopper_tiling import BOX_SIDE, CLUSTERS, WARP_ROWS
 from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.implementations.split_parts import Operand, operands_of, verdicts_position
 from jax_gemm.plan import Launch, Passes, Plan, Pointer, Pointers, Repack, Words
-from jax_gemm.problem import Axis, Problem, ceil_div
+from jax_gemm.problem import BUFFERS, Axis, Problem, ceil_div
 
 _MAX_EXTENT = 2**29
 _MARGIN = 1.12
+_SPARE_BYTES = 64 << 20  # of temporary memory, beyond twice the operands and the result
 _PASSES_SECONDS = 9e-6  # to launch all five
 _CUT_BYTES_A_SECOND = 2.6e12
 _STORED_COLUMN_SECONDS = 16e-9  # of a tile
@@ -33,7 +34,11 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def suits(problem: Problem, device: Device) -> bool:
-    """Whether it is clearly faster than cuBLAS, which is also what XLA runs."""
+    """Whether it is clearly faster than cuBLAS, which XLA runs too, and takes little memory."""
+    staged, repacks = _stage(problem)
+    copied = sum(staged.buffer_bytes(x) for x in BUFFERS if staged.position(x) in repacks)
+    if copied + sum(split_parts.scratch_bytes(staged)) > 2 * problem.bytes + _SPARE_BYTES:
+        return False
     share = 0.65 if problem.gram else 1  # the others have Gram products too
     return share * xla_speed.float32_seconds(problem, device) > _MARGIN * _seconds(problem, device)
 
@@ -180,7 +185,7 @@ def _product(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
 def _ieee(problem: Problem, device: Device) -> Launch:
     a, b = operands_of(problem)
     tile = simt.plain_tile(problem, device)
-    config = {"kLinesOfA": a.floats, "kLinesOfB": b.floats}
+    config = {"kLinesOfA": a.floats, "kLinesOfB": b.floats, "kBanksSums": a.floats + b.floats > 2}
     every_tile = simt.launch(problem, device, tile, "split/ieee.cuh", config)
     work = Words((every_tile.blocks, *split_parts.strip_counts(problem)))
     return dataclasses.replace(

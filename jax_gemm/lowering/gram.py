@@ -21,11 +21,12 @@ def rows_by_rows(rank: int) -> lax.DotDimensionNumbers:
     return ((rank - 1,), (rank - 1,)), (batch, batch)
 
 
-def mirrored(matrix: jax.Array) -> jax.Array:
+def mirrored(matrix: jax.Array, transposed: jax.Array | None = None) -> jax.Array:
     """The Hermitian matrix with this lower triangle."""
+    image = (matrix.mT if transposed is None else transposed).conj()
     row, column = (lax.broadcasted_iota("int32", matrix.shape[-2:], axis) for axis in (0, 1))
     diagonal = matrix.real.astype(matrix.dtype)
-    return jnp.where(row == column, diagonal, jnp.where(row > column, matrix, matrix.mT.conj()))
+    return jnp.where(row == column, diagonal, jnp.where(row > column, matrix, image))
 
 
 def lower_gram(ctx: Any, a: Any, *, dtype: Any, precision: Any, request: Request) -> Any:

@@ -25,6 +25,7 @@ def gram(
     *,
     precision: jax.lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`a @ a.conj().mT` over any leading axes, in about half the time if it is large.
@@ -33,7 +34,7 @@ def gram(
     For `x.T @ x`, call `gram(x.T)`: under `jit` the transposition costs nothing.
 
     Args:
-        precision, preferred_element_type, implementation: As for `matmul`.
+        precision, preferred_element_type, out_sharding, implementation: As for `matmul`.
 
     Examples:
         >>> gram(jnp.array([[1, 2j], [3, 4]]), implementation="native").tolist()
@@ -43,30 +44,40 @@ def gram(
     a = operands.as_array("gram", "a", a)
     operands.check_matrices("gram", a=a)
     dtype = operands.result_type("gram", jnp.result_type(a), preferred_element_type)
-    return _run((dtype, frozen(precision), implementation), a)
+    return _run((dtype, frozen(precision), out_sharding, implementation), a)
 
 
 def _traced(static: Any, a: Any) -> jax.Array:
-    dtype, precision, implementation = static
+    dtype, precision, out_sharding, implementation = static
     a, _ = operands.promoted(a, a, dtype)
-    precision = operands.settled_precision(precision)
-    return _bind(a, dtype=dtype, precision=precision, request=planner.Request(implementation))
+    if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize <= a.dtype.itemsize:
+        a = a.astype(dtype)  # which wraps around to the same result
+    precision, request = operands.settled_precision(precision), planner.Request(implementation)
+    return _bind(a, out_sharding, dtype=dtype, precision=precision, request=request)
 
 
-def _bind(a: jax.Array, **params: Any) -> jax.Array:
-    if _compat.any_split([a]):  # JAX's own rules say how the result is split
-        return mirrored(_product(a, a, **params))
-    return gram_p.bind(a, **params)
+def _bind(a: jax.Array, out_sharding: Any = None, **params: Any) -> jax.Array:
+    if out_sharding is None and not _compat.any_split([a]):
+        return gram_p.bind(a, **params)
+    full = _product(a, a, out_sharding, **params)  # JAX's own rules say how the result is split
+    return mirrored(full, jax.sharding.reshard(full.mT, jax.typeof(full).sharding))
 
 
 def _product(
-    a: jax.Array, b: jax.Array, *, dtype: Any, precision: Any, request: planner.Request
+    a: jax.Array,
+    b: jax.Array,
+    out_sharding: Any = None,
+    *,
+    dtype: Any,
+    precision: Any,
+    request: planner.Request,
 ) -> jax.Array:
     multiply = functools.partial(
         lax.dot_general,
         dimension_numbers=rows_by_rows(a.ndim),
         precision=precision,
         preferred_element_type=dtype,
+        out_sharding=out_sharding,
     )
     return reroute(multiply, a, b.conj(), request=request)
 

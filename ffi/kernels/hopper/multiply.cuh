@@ -61,19 +61,18 @@ void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, int slab, float (&
     pipeline.wait_until_full();
     pin(chains);
     wgmma_fence();
-    bool started = Config::kCompensated;
 #pragma unroll
-    for (int order = Config::kParts - 1; order > 0; --order) {
+    for (int chain = 0; chain < Config::kChains; ++chain) {
+      // Each chain has all the terms of its steps, so it is exact wherever their true sum is.
+      bool started = Config::kCompensated && chain == 0;
 #pragma unroll
-      for (int index = 0; index < (order + 1) * kStepsABox; ++index, started = true) {
-        const int a_part = index / kStepsABox;
-        issue_step(pipeline, chains[0], slab, index % kStepsABox, started, a_part, order - a_part);
+      for (int order = Config::kParts - 1; order >= 0; --order) {
+#pragma unroll
+        for (int index = 0; index < (order + 1) * kChainSteps; ++index, started = true) {
+          const int a_part = index / kChainSteps, step = chain * kChainSteps + index % kChainSteps;
+          issue_step(pipeline, chains[chain], slab, step, started, a_part, order - a_part);
+        }
       }
-    }
-#pragma unroll
-    for (int step = 0; step < kStepsABox; ++step) {
-      const int chain = step / kChainSteps;
-      issue_step(pipeline, chains[chain], slab, step, chain == 0 || step % kChainSteps > 0);
     }
     wgmma_commit();
     wgmma_wait<0>();

@@ -6,7 +6,8 @@
 
 namespace jax_gemm {
 
-// Config: In, kTileM, kTileN, kTileK, kThreadRows, kThreadColumns, kThreads, and the layouts A, B.
+// Config: In, kTileM, kTileN, kTileK, kThreadRows, kThreadColumns, kThreads, kBanksSums, and the
+// layouts A and B.
 template <class Config, class Arithmetic>
 class BlockProduct {
   using In = typename Config::In;
@@ -32,8 +33,19 @@ class BlockProduct {
   static int column(int own) { return spread<kColumnThreads, kNeighbours>(column_thread(), own); }
 
   auto sum(int own_row, int own_column) const {
-    return Arithmetic::result(sums_[own_row][own_column / Arithmetic::kColumns],
+    const auto& sums = Config::kBanksSums ? banked_ : sums_;
+    return Arithmetic::result(sums[own_row][own_column / Arithmetic::kColumns],
                               own_column % Arithmetic::kColumns);
+  }
+
+  // With kBanksSums: sets the sums so far aside, so that later terms are rounded against less.
+  void bank() {
+#pragma unroll
+    for (int at = 0; at < kRows * kWords; ++at) {
+      Word &sum = sums_[at / kWords][at % kWords], &banked = banked_[at / kWords][at % kWords];
+      banked = banked + sum;
+      sum = {};
+    }
   }
 
   // Adds a product to the sums. Every thread of the block must call it.
@@ -115,7 +127,7 @@ class BlockProduct {
     }
   }
 
-  Word sums_[kRows][kWords] = {};
+  Word sums_[kRows][kWords] = {}, banked_[kRows][kWords] = {};
 };
 
 }  // namespace jax_gemm

@@ -69,6 +69,22 @@ void store(const Product& product, Out* c, i64 matrix, int first_row, int first_
   }
 }
 
+// A complex sum has two roundings a term, in each of its parts. Taken a quarter at a time, it
+// keeps the bound of a real one.
+template <class Sums, class Add>
+void add_in_stretches(Sums& product, int depth, Add add) {
+  if constexpr (Config::kBanksSums) {
+    const int stretch = max(depth / 64, 1) * 16;
+#pragma unroll 1
+    for (int first = 0; first < depth; first += stretch) {
+      add(first, min(stretch, depth - first));
+      product.bank();
+    }
+  } else {
+    add(0, depth);
+  }
+}
+
 // Stores only where `wanted(row, column)`.
 template <class Wanted>
 void multiply_tile(const Config::A::Stored* a, const Config::B::Stored* b, Out* c,
@@ -84,10 +100,13 @@ void multiply_tile(const Config::A::Stored* a, const Config::B::Stored* b, Out* 
   for (int pair = 0; pair < pairs.count(); ++pair) {
     for (u32 step = 0; step < outer_steps; ++step) {
       const Offsets at = locate<Config::kOuterSummedAxes>(loops.outer_summed, step);
-      product.add(
-          {a + pairs.a(pair) + at.a + row * loops.m.a, loops.m.a, loops.k.a, rows_left},
-          {b + pairs.b(pair) + at.b + column * loops.n.b, loops.n.b, loops.k.b, columns_left},
-          loops.k.size);
+      add_in_stretches(product, loops.k.size, [&](int first, int count) {
+        product.add({a + pairs.a(pair) + at.a + row * loops.m.a + first * loops.k.a, loops.m.a,
+                     loops.k.a, rows_left},
+                    {b + pairs.b(pair) + at.b + column * loops.n.b + first * loops.k.b, loops.n.b,
+                     loops.k.b, columns_left},
+                    count);
+      });
     }
   }
   store(product, c, pairs.c(), row, column, loops, Scaling<Config>(scaling), wanted);
