@@ -51,6 +51,7 @@ class Operand:
 
     problem: Problem
     buffer: Buffer
+    slow: bool = False  # the route that it is being cut for
 
     @property
     def floats(self) -> int:
@@ -141,7 +142,8 @@ class Operand:
     @property
     def team(self) -> Team:
         depth = self.problem.k_size
-        held = 64 if self._has_vectors else 32  # floats. Single loads need more other registers
+        # Floats. Single loads, and the slow route's loop over blocks, need more other registers.
+        held = 64 if self._has_vectors and not self.slow else 32
         if not self.k_major:
             line_threads = _COLUMN_THREADS * (2 if depth <= 128 else 1)
             return Team(line_threads, _THREADS // line_threads, 4, 1, held // 4)
@@ -185,8 +187,8 @@ class Operand:
         return Pointers((self.problem.position(self.buffer), *self.positions)), Words(layout)
 
 
-def operands_of(problem: Problem) -> tuple[Operand, Operand]:
-    return Operand(problem, "a"), Operand(problem, "b")
+def operands_of(problem: Problem, slow: bool = False) -> tuple[Operand, Operand]:
+    return Operand(problem, "a", slow), Operand(problem, "b", slow)
 
 
 def part_count(problem: Problem, slow: bool) -> int:
@@ -212,7 +214,7 @@ def scratch_bytes(problem: Problem) -> tuple[int, ...]:
 
 
 def cut(problem: Problem, device: Device, slow: bool) -> Launch:
-    operands = operands_of(problem)
+    operands = operands_of(problem, slow)
     wanted = [operand.wanted_share(device) for operand in operands]
     cluster = max(wanted)
     shares = [cluster if share > 1 else 1 for share in wanted]

@@ -25,8 +25,10 @@ def mirrored(matrix: jax.Array, transposed: jax.Array | None = None) -> jax.Arra
     """The Hermitian matrix with this lower triangle."""
     image = (matrix.mT if transposed is None else transposed).conj()
     row, column = (lax.broadcasted_iota("int32", matrix.shape[-2:], axis) for axis in (0, 1))
+    masks = (lax.broadcast(x, matrix.shape[:-2]) for x in (row == column, row > column))
     diagonal = matrix.real.astype(matrix.dtype)
-    return jnp.where(row == column, diagonal, jnp.where(row > column, matrix, image))
+    on, below = (jnp.full_like(matrix, True, bool) & mask for mask in masks)  # sharded alike
+    return jnp.where(on, diagonal, jnp.where(below, matrix, image))
 
 
 def lower_gram(ctx: Any, a: Any, *, dtype: Any, precision: Any, request: Request) -> Any:

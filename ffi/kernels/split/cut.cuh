@@ -41,7 +41,7 @@ class Cutter : LineTeam<Shape> {
     const u32 team = block / Shape::kShare, teams = layout.teams;
     matrix_ = team / teams;
     line_ = team % teams * Team::kBlockLines + Team::first_line();
-    lines_left_ = matrix_ < layout.matrices ? layout.lines - line_ : 0;
+    if (matrix_ >= layout.matrices) line_ = layout.lines;  // a block that only fills a cluster
   }
 
   void run() {
@@ -86,7 +86,8 @@ class Cutter : LineTeam<Shape> {
     return Shape::kKMajor ? line * layout_.pitch + depth : depth * layout_.pitch + line;
   }
 
-  int depth_left(int first) const { return lines_left_ > 0 ? layout_.depth - first : 0; }
+  int lines_left() const { return static_cast<int>(layout_.lines) - opaque(line_); }
+  int depth_left(int first) const { return lines_left() > 0 ? layout_.depth - first : 0; }
 
   // Keeps the compiler from holding every cell's address in registers from round to round.
   template <class T>
@@ -116,13 +117,14 @@ class Cutter : LineTeam<Shape> {
     Line* lines = buffers_.lines + matrix_ * layout_.lines + opaque(line_);
 #pragma unroll
     for (int line = 0; line < kCellLines; ++line) {
-      if (line < lines_left_) lines[line] = outlines[line].described(tallies[line], layout_.depth);
+      if (line < lines_left()) lines[line] = outlines[line].described(tallies[line], layout_.depth);
     }
   }
 
   // Past any edge an entry is zero.
   void load(int round) {
     constexpr int kWidth = Shape::kVectors ? 4 : 1;
+    const int lines = Shape::kVectors ? kCellLines : lines_left();
     const int first = opaque(Team::first_depth(round)), left = depth_left(first);
     const float* cell = buffers_.source +
                         locate<Config::kBatchAxes>(layout_.batch, opaque(matrix_)).a +
@@ -134,7 +136,7 @@ class Cutter : LineTeam<Shape> {
       for (int at = 0; at < kCellFloats; at += kWidth) {
         const int line = at % kCellLines, depth = at / kCellLines;
         Vector<float, kWidth> loaded{};
-        if (index * kCellStep + depth < left && line < lines_left_) {
+        if (index * kCellStep + depth < left && line < lines) {
           const float* address = cell + (Shape::kVectors ? at : offset(line, depth));
           loaded = *reinterpret_cast<const Vector<float, kWidth>*>(address);
         }
@@ -178,7 +180,7 @@ class Cutter : LineTeam<Shape> {
   const CutBuffers& buffers_;
   const CutLayout& layout_;
   u32 matrix_;
-  int line_, lines_left_;
+  int line_;
   float cells_[Shape::kCells][kCellFloats];
 };
 

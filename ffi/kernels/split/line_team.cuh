@@ -77,14 +77,14 @@ struct LineTeam {
   template <class Finding, int kCount>
   static Finding joined(const Finding (&table)[kCount][kBlockLines], int line) {
     Finding total = table[0][line];
-#pragma unroll
+#pragma unroll 2  // the caller's entries leave few registers
     for (int row = 1; row < kCount; ++row) total.join(table[row][line]);
     return total;
   }
 
   template <class Finding>
   static void tell_every_block(Finding& place, Finding finding) {
-#pragma unroll
+#pragma unroll 1
     for (u32 block = 0; block < Shape::kShare; ++block) {
       asm volatile(
           "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
