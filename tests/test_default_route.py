@@ -108,6 +108,7 @@ def test_at_highest(shape, expected):
         ("float32", (1024, 1024), None, "hopper"),
         ("float32", (4096, 64, 64), None, "hopper"),
         ("float32", (4096, 4096), "highest", "split"),
+        ("float32", (1024, 1024), "highest", "split"),
         ("float32", (256, 256), "highest", "xla"),
         ("float32", (3, 2**22), None, "skinny"),
         ("float64", (2**15, 30, 30), None, "tiny"),

@@ -39,7 +39,7 @@ def suits(problem: Problem, device: Device) -> bool:
     copied = sum(staged.buffer_bytes(x) for x in BUFFERS if staged.position(x) in repacks)
     if copied + sum(split_parts.scratch_bytes(staged)) > 2 * problem.bytes + _SPARE_BYTES:
         return False
-    share = 0.65 if problem.gram else 1  # the others have Gram products too
+    share = 0.65 if problem.gram and not problem.highest else 1  # TF32 can take a triangle too
     return share * xla_speed.float32_seconds(problem, device) > _MARGIN * _seconds(problem, device)
 
 
