@@ -15,6 +15,7 @@ from support import (
     HUGE_ARRAYS,
     HUGE_AXES,
     KERNELS,
+    ROOT,
     TRANSPOSES,
     assert_same,
     check_einsum,
@@ -29,6 +30,7 @@ from support import (
     matmul_on,
     other_than,
     run_poisoned,
+    run_python,
     taking,
     usual_dtype,
     widened,
@@ -253,24 +255,35 @@ def test_eight_bit_floats(implementation, dtype):
     check_matmul(implementation, (3, 8, 16), (3, 16, 8), dtype, out_dtype="float32")
 
 
+HUGE_CASES = {
+    "rows-past-65535-tiles": ("xk,kn->xn", {"x": 65536 * 256 + 1, "k": 8, "n": 8}),
+    "columns-past-65535-tiles": ("kx,km->mx", {"x": 65536 * 256 + 8, "k": 8, "m": 8}),
+    "input-past-2^31": ("xk,kn->xn", {"x": 2**26 + 32, "k": 32, "n": 8}),
+    "result-past-2^31": ("xmk,kn->xmn", {"x": 2**23 + 1, "m": 8, "k": 8, "n": 32}),
+}
+
+
 @HUGE_AXES
 @pytest.mark.heavy
-@each_implementation(KERNELS)
-@pytest.mark.parametrize(
-    ("subscripts", "sizes"),
-    [
-        ("xk,kn->xn", {"x": 65536 * 256 + 1, "k": 8, "n": 8}),
-        ("kx,km->mx", {"x": 65536 * 256 + 8, "k": 8, "m": 8}),
-        ("xk,kn->xn", {"x": 2**26 + 32, "k": 32, "n": 8}),
-        ("xmk,kn->xmn", {"x": 2**23 + 1, "m": 8, "k": 8, "n": 32}),
-    ],
-    ids=[
-        "rows-past-65535-tiles",
-        "columns-past-65535-tiles",
-        "input-past-2^31",
-        "result-past-2^31",
-    ],
-)
+@each_implementation(("split",))
+def test_huge_float32_products(implementation):
+    """In a process that gives its 20 GB back, where a worker would keep several times that."""
+    code = f"""
+        import test_conformance as tests
+
+        for case in tests.HUGE_CASES.values():
+            tests.test_huge_axes({implementation!r}, *case)
+        tests.test_square_result_past_32_bit_indices({implementation!r})
+        print("done")
+    """
+    output = run_python(code, cwd=ROOT / "tests", XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+    assert output == "done\n"
+
+
+@HUGE_AXES
+@pytest.mark.heavy
+@each_implementation(taking("float16", KERNELS))
+@pytest.mark.parametrize(("subscripts", "sizes"), HUGE_CASES.values(), ids=HUGE_CASES)
 def test_huge_axes(implementation, subscripts, sizes):
     """The first operand repeats along x with a prime period, so NumPy need only do one period."""
     period, dtype = 251, common_dtype(implementation)
@@ -289,7 +302,7 @@ def test_huge_axes(implementation, subscripts, sizes):
 
 @HUGE_ARRAYS
 @pytest.mark.heavy
-@each_implementation(other_than("host", "tiny", "skinny"))
+@each_implementation(other_than("host", "tiny", "skinny", "split"))
 def test_square_result_past_32_bit_indices(implementation):
     a = jnp.ones((46341, 64), common_dtype(implementation))
     assert jax.jit(lambda c: (c == 64).all())(matmul_on(implementation)(a, a.T))

@@ -68,7 +68,7 @@ def test_small_and_empty_shapes(implementation, shape):
 @pytest.mark.parametrize(
     ("implementation", "dtype", "shape"),
     [
-        ("cublas", "float64", (2, 1100, 1000)),
+        ("cublas", "float64", (2, 1100, 1500)),
         ("cublas", "float64", (2, 2, 1100, 500)),
         ("cublas", "complex128", (2099, 260)),
         pytest.param("hopper", "bfloat16", (392, 20_000), marks=pytest.mark.hopper),

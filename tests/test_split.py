@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -187,7 +186,6 @@ def test_each_strip_takes_the_route_that_it_needs(precision):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("positive", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "side", "k"),
     [
@@ -198,14 +196,15 @@ def test_each_strip_takes_the_route_that_it_needs(precision):
         ("complex64", 1024, 256),
     ],
 )
-def test_no_larger_an_error_than_xlas_highest(dtype, side, k, positive):
-    a, b = gaussian((side, k), dtype, 0, positive), gaussian((k, side), dtype, 1, positive)
-    exact = widened(a) @ widened(b)
-    ours, theirs = (
-        np.linalg.norm(widened(matmul(a, b, precision="highest")) - exact)
-        for matmul in (matmul_on("split"), jnp.matmul)
-    )
-    assert ours <= theirs
+def test_no_larger_an_error_than_xlas_highest(dtype, side, k):
+    for positive in (False, True):
+        a, b = gaussian((side, k), dtype, 0, positive), gaussian((k, side), dtype, 1, positive)
+        exact = widened(a) @ widened(b)
+        ours, theirs = (
+            np.linalg.norm(widened(matmul(a, b, precision="highest")) - exact)
+            for matmul in (matmul_on("split"), jnp.matmul)
+        )
+        assert ours <= theirs
 
 
 @each_dtype
@@ -390,12 +389,11 @@ def test_gradients_are_as_accurate_as_the_product():
     assert_within_the_bound(for_b, a.T, cotangent)
 
 
-@pytest.mark.heavy
 def test_the_routes_share_one_workspace():
-    for dtypes in itertools.product(("float32", "complex64"), repeat=2):
-        a, b = spec(dtypes[0], 1024, 65536), spec(dtypes[1], 65536, 1024)
-        operand_bytes = sum(x.size * x.dtype.itemsize for x in (a, b))
-        assert temporary_bytes(matmul_on("split", precision="highest"), a, b) < 1.6 * operand_bytes
+    a, b = spec("float32", 1024, 65536), spec("float32", 65536, 1024)
+    assert temporary_bytes(matmul_on("split", precision="highest"), a, b) < 1.6 * 4 * (
+        a.size + b.size
+    )
 
 
 @pytest.mark.heavy

@@ -1,7 +1,7 @@
-// The small passes around a cuBLAS call. They are one kernel, because a call carries one cubin.
+// The small passes around a cuBLAS call. They are one kernel, because its call carries one cubin.
 //
-// Config: In, Out, kThreads, kWide (cuBLAS writes int32 to scratch), and what Pairs and Scaling ask
-// for.
+// Config: In, Out, kThreads, kGram, kWide (cuBLAS writes int32 to scratch), and what Pairs and
+// Scaling ask for.
 #pragma once
 
 #include "common/batch.cuh"

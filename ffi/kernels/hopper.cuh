@@ -1,4 +1,4 @@
-// Dense, batched products of 16-bit floats, 8-bit integers or bools on the Hopper main loop.
+// Dense, batched products of 16-bit floats, TF32, 8-bit integers or bools on the Hopper main loop.
 //
 // Config: what the parts below ask for, and kBatchAxes. Macro: ALIGNED_RESULT.
 #pragma once

@@ -2,8 +2,8 @@
 // memory, and stores one box of the result. The tile's rows, columns and depth may each span
 // several axes, in any order, so no layout needs a transposition.
 //
-// Several blocks may take turns along a long sum, and each stores a whole copy of its
-// tile for partial_sums.cuh to add up.
+// Several blocks may take turns along a long sum, and each stores a whole copy of its tile for
+// partial_sums.cuh to add up.
 //
 // Config: Out, kThreads, kResidentBlocks, kStages, kSharedBytes, kOuterAxes, kOuterSummedAxes, and
 // what the sums, the boxes and Scaling ask for. Macro: SUMS, the class that multiplies.
@@ -41,9 +41,10 @@ struct Loops {
   i64 c_strides[C::Dimensions::kRank];
 };
 
-struct alignas(kChunkBytes) Stage {
-  alignas(kChunkBytes) A::Stored a[A::kPaddedElements];
-  alignas(kChunkBytes) B::Stored b[B::kPaddedElements];
+// Asynchronous copies are slower to a box that starts in the middle of a cache line.
+struct Stage {
+  alignas(128) A::Stored a[A::kPaddedElements];
+  alignas(128) B::Stored b[B::kPaddedElements];
 };
 
 inline u32 take_digit(u32& number, u32 base) {

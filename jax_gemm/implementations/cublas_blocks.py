@@ -8,7 +8,7 @@ from jax_gemm.problem import Buffer, Problem, ceil_div, round_up
 
 _MOST_BANDS = 8
 # In a Gram product, what each band must save to be worth its call, by the bytes of an element.
-_LEAST_SAVED_PRODUCTS = {2: 2**32, 4: 2**31, 8: 2**28, 16: 2**26}
+_LEAST_SAVED_PRODUCTS = {2: 5e9, 4: 2.5e9, 8: 3e8, 16: 7e7}
 
 
 class Block(NamedTuple):
@@ -34,7 +34,7 @@ def lower_triangle(problem: Problem, device: Device) -> Iterator[Block]:
     products = problem.batch_size * size * size * problem.k_size
     least = _LEAST_SAVED_PRODUCTS[problem.element_bytes("a")]
     # One more band after n saves 1 / (2 n (n + 1)) of the products.
-    count = 1 + sum(products >= 2 * n * (n + 1) * least // 4 for n in range(1, _MOST_BANDS))
+    count = 1 + sum(products >= 2 * n * (n + 1) * least for n in range(1, _MOST_BANDS))
     left = ceil_div(size, side)
     usual = ceil_div(left, count)
     while left > 0:

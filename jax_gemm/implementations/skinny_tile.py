@@ -30,6 +30,7 @@ THREADS = 128
 TENSOR_SIDE = 16
 STAGE_BYTES = 24 * 1024
 _NO_LIMIT = -1
+_BOX_ALIGNMENT_BYTES = 128
 _SUM_BYTES_A_THREAD = 256
 _LINE_BYTES = 256  # shorter runs of b waste the memory's time
 
@@ -206,7 +207,7 @@ class Box:
 
     @property
     def elements(self) -> int:
-        return round_up(self._steps[-1], CHUNK_BYTES // self.held_bytes)
+        return round_up(self._steps[-1], _BOX_ALIGNMENT_BYTES // self.held_bytes)
 
     @property
     def bytes(self) -> int:

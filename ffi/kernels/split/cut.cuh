@@ -1,8 +1,9 @@
 // Scales each line of the operands by a power of two, cuts it into 16-bit parts, and notes what the
 // guard needs to know of it. The parts keep the operand's orientation.
 //
-// Config: Part, kParts, kSlow, kGram, kThreads, kBatchAxes, and for A and B what LineTeam asks for
-// and kVectors (each cell is contiguous, aligned, and wholly inside or outside the matrix).
+// Config: Part, kParts, kSlow, kGram, kThreads, kResidentBlocks, kBatchAxes, and for A and B what
+// LineTeam asks for and kVectors (each cell is contiguous, aligned, and wholly inside or outside
+// the matrix).
 #pragma once
 
 #include "common/batch.cuh"

@@ -17,7 +17,7 @@ constexpr int kWildExponent = 1000;
 struct alignas(16) Line {
   float root;    // the line is its parts times root^2, which may itself be out of range
   float needed;  // of the scaled |a| @ |b|, to outweigh what the parts lost of the least entries
-  int faint;     // how many entries are
+  int faint;     // the number of faint entries
   int exponent;  // of the largest entry on the slow route, or kWildExponent if that cannot hold it
 };
 
