@@ -276,7 +276,7 @@ def test_huge_float32_products(implementation):
         tests.test_square_result_past_32_bit_indices({implementation!r})
         print("done")
     """
-    output = run_python(code, cwd=ROOT / "tests", XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+    output = run_python(code, cwd=ROOT / "tests", XLA_PYTHON_CLIENT_ALLOCATOR="cuda_async")
     assert output == "done\n"
 
 
