@@ -3,12 +3,11 @@
 from jax_gemm.device import Device, gpu_refusal
 from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, FLOATS, HALF_FLOATS, REAL_PARTS
 from jax_gemm.implementations import arguments, hopper, partial_sums
+from jax_gemm.implementations.skinny_box import ROLES_OF, Box
 from jax_gemm.implementations.skinny_threads import Division, divide
 from jax_gemm.implementations.skinny_tile import (
-    ROLES_OF,
     STAGE_BYTES,
     THREADS,
-    Box,
     Tile,
     columns_of,
     rows_of,

@@ -11,11 +11,10 @@ import numpy as np
 
 from jax_gemm.implementations import banks
 from jax_gemm.implementations.banks import WARP
+from jax_gemm.implementations.skinny_box import ROLES_OF, Box
 from jax_gemm.implementations.skinny_tile import (
-    ROLES_OF,
     TENSOR_SIDE,
     THREADS,
-    Box,
     Tile,
     sum_bytes,
 )

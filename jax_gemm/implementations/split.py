@@ -86,7 +86,9 @@ def plan(problem: Problem, device: Device) -> Plan:
         _ieee(problem, device),
     )
     summary = f"{('one float16 part', 'two float16 parts')[problem.highest]}, {fast}"
-    return Plan(Passes(launches, split_parts.scratch_bytes(problem)), summary, repacks, True)
+    return Plan(
+        Passes(launches, split_parts.scratch_bytes(problem)), summary, repacks, hermitian=True
+    )
 
 
 def _real_product(problem: Problem, dtype: str) -> Problem:
@@ -121,16 +123,10 @@ def tilings(problem: Problem, device: Device, slow: bool) -> list[Tiling]:
 
 def best_tiling(problem: Problem, device: Device, slow: bool) -> Tiling:
     options = tilings(problem, device, slow)
-    if (
-        problem.highest
-    ):  # the careful tiles are slow, so only for multiprocessors with time to spare
-        narrow = [
-            x
-            for x in options
-            if _is_careful(x) and (x.cluster_tiles == x.clusters or x.columns * x.cluster_n == 1)
-        ]
-        options = narrow or [x for x in options if not _is_careful(x)]
-    return min(options, key=lambda tiling: tiling.cycles)
+    careful = [x for x in options if _is_careful(x)]
+    # Careful tiles are slow, so only for one wave, or where wider ones would be half empty.
+    cheap = [x for x in careful if x.cluster_tiles == x.clusters or x.columns * x.cluster_n == 1]
+    return min(cheap or [x for x in options if x not in careful], key=lambda tiling: tiling.cycles)
 
 
 def _is_careful(tiling: Tiling) -> bool:

@@ -76,10 +76,8 @@ def advantage(problem: Problem, device: Device) -> str | None:
     else:
         enough_work = small.batch_size >= 4096 and problem.bytes >= 3 << 20
     if whole.batch:
-        # For a real Gram product, XLA needs a second pass and we do not.
-        wins = (problem.gram and device.is_measured) or volume <= _largest_winning_side(
-            small, device
-        ) ** 3
+        saves_a_pass = problem.gram and device.is_measured  # XLA would mirror a real result too
+        wins = saves_a_pass or volume <= _largest_winning_side(small, device) ** 3
     else:
         # One tall matrix is a plain product, where XLA wastes only the width of its tiles.
         narrow = min(m, n) * k <= (256 if is_complex else 16)
