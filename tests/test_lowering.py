@@ -112,7 +112,11 @@ def test_a_derivative_keeps_its_implementation_where_it_can():
             SQUARE,
             "bfloat16, 512x512x512: .* K is 512. These can: 'hopper', 'cublas', .*'xla'",
         ),
-        ("hopper", STACK, "not complex64. These can: 'skinny', 'tiny', 'split', 'cublas', .*'xla'"),
+        (
+            "hopper",
+            STACK,
+            "not complex64. These can: 'skinny', 'tiny', 'split', 'cublas', 'simt', 'naive', 'xla'",
+        ),
         ("split", SQUARE, "it takes float32 and complex64, not bfloat16"),
         ("skinny", spec("int32", 8, 8), "it takes real and complex floats, not int32"),
         ("half", SQUARE, "it takes float16 operands, not bfloat16"),
