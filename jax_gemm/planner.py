@@ -25,7 +25,7 @@ class Implementation(Protocol):
         """Why it cannot run this problem, or None if it can."""
 
     def advantage(self, problem: Problem, device: Device) -> str | None:
-        """Why it clearly beats XLA on a problem that it accepts, or None if it does not."""
+        """Why it clearly beats XLA on a problem that it accepts and suits, or None."""
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         """How it runs a problem that it accepts."""

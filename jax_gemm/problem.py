@@ -208,6 +208,11 @@ class Problem:
         return ("ba" if self.swapped else "ab").index(buffer)
 
     @property
+    def scratch_position(self) -> int:
+        """The place of the first scratch buffer, which follows the result."""
+        return self.position("c") + 1
+
+    @property
     def extra_positions(self) -> range:
         """The places of the operands that follow a and b."""
         if self.scaling:

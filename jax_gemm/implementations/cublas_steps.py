@@ -151,7 +151,7 @@ class Steps:
 
     def _matrices(self, buffer: Buffer, block: Block) -> BlasMatrices:
         problem = self.problem
-        scratch = problem.position("c") + 1
+        scratch = problem.scratch_position
         if buffer == "c" and self.wide:
             matrices = BlasMatrices(
                 scratch, self.spare_at, "N", self.wide_pitch, len(block.rows) * self.wide_pitch
@@ -174,7 +174,7 @@ class Steps:
     def _launch(self, which: _Pass, items: int, block: Block = _NO_BLOCK) -> Launch:
         problem = self.problem
         config = {"kThreads": _THREADS, "kWide": self.wide, "kBatchAxes": len(problem.batch_loops)}
-        positions = [*map(problem.position, BUFFERS), problem.position("c") + 1]
+        positions = [*map(problem.position, BUFFERS), problem.scratch_position]
         layout = (
             *(which, items, self.workspace_bytes, self.spare_at),
             *(problem.batch_size, len(block.rows), self.wide_pitch),

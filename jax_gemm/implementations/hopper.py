@@ -2,12 +2,12 @@
 
 from jax_gemm.device import Device
 from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS
-from jax_gemm.implementations import arguments, hopper_loop, partial_sums, xla_speed
+from jax_gemm.implementations import arguments, hopper_loop, partial_sums, staging, xla_speed
 from jax_gemm.implementations import hopper_layout as layout
 from jax_gemm.implementations.hopper_tiling import BOX_SIDE, WARP_ROWS, Tiling, best_tiling
 from jax_gemm.implementations.source import kernel_source
 from jax_gemm.plan import Launch, Passes, Plan, Pointer, Words
-from jax_gemm.problem import BUFFERS, Problem
+from jax_gemm.problem import Problem
 
 _REPACKED_BYTES_A_SECOND = 0.5e12
 
@@ -42,7 +42,7 @@ def advantage(problem: Problem, device: Device) -> str | None:
         )
     staged, repacks = layout.stage(problem)
     tiling = best_tiling(staged, device, layout.is_mappable(staged, "c"))
-    copied = sum(staged.buffer_bytes(x) for x in BUFFERS if staged.position(x) in repacks)
+    copied = staging.copied_bytes(staged, repacks)
     seconds = (
         xla_speed.LAUNCH_SECONDS * (1 + len(repacks)) + tiling.cycles / hopper_loop.CYCLES_A_SECOND
     )
@@ -102,7 +102,7 @@ def plan(problem: Problem, device: Device) -> Plan:
     if tiling.splits == 1:
         call = launch(tiling, problem.position("c"))
     else:
-        product = launch(tiling, partial_sums.position(problem))
+        product = launch(tiling, problem.scratch_position)
         call = partial_sums.added_up(product, problem, device, tiling.splits)
     return Plan(call, str(tiling), repacks, hermitian=True)
 

@@ -18,19 +18,15 @@ def unrounded(problem: Problem) -> Problem:
     return dataclasses.replace(problem, out_dtype=wide, scaling=None)
 
 
-def position(problem: Problem) -> int:
-    """Of the partial results in the call. Each is laid out as the result is."""
-    return problem.position("c") + 1
-
-
 def added_up(product: Launch, problem: Problem, device: Device, splits: int) -> Passes:
+    """`product` stores the partial results in scratch, each laid out as the result is."""
     lanes = min(power_of_two_at_most(splits / 4), _THREADS // 4)
     source = kernel_source("partial_sums.cuh", problem, {"kThreads": _THREADS, "kLanes": lanes})
     finish = Launch(
         Kernel(source, f"sm_{device.capability}"),
         device.capability,
         (
-            Pointer(position(problem)),
+            Pointer(problem.scratch_position),
             Pointer(problem.position("c")),
             arguments.scaling_operands(problem),
             Words((problem.outputs, splits)),

@@ -2,7 +2,7 @@
 
 from jax_gemm.device import Device, gpu_refusal
 from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, FLOATS, HALF_FLOATS, REAL_PARTS
-from jax_gemm.implementations import arguments, hopper, partial_sums
+from jax_gemm.implementations import arguments, hopper, occupancy, partial_sums
 from jax_gemm.implementations.skinny_box import ROLES_OF, Box
 from jax_gemm.implementations.skinny_threads import Division, divide
 from jax_gemm.implementations.skinny_tile import (
@@ -22,9 +22,7 @@ from jax_gemm.problem import UNIT_AXIS, Problem, ceil_div, total_size
 
 MAX_ROWS = 256
 _STAGES = 3
-_RESERVED_BYTES = 1024  # of shared memory, for each block
 _SPARE_REGISTERS = (56, 88)  # in a single step, and in a loop, which keeps its addresses
-_MAX_BLOCKS = 12  # on one multiprocessor
 _WAVE_BLOCKS = 3
 
 
@@ -69,7 +67,7 @@ def suits(problem: Problem, device: Device) -> bool:
 def advantage(problem: Problem, device: Device) -> str | None:
     m, n, k = _sizes(problem)
     # XLA runs a product with a vector at the speed of memory, fused with its neighbours.
-    if min(m, k) == 1 or problem.bytes < 2 << 20 or not suits(problem, device):
+    if min(m, k) == 1 or problem.bytes < 2 << 20:
         return None
     if max(len(rows_of(problem)), len(columns_of(problem)), len(problem.k)) > 1:
         return "XLA would transpose the large array" if device.is_measured or m * k <= 64 else None
@@ -129,17 +127,17 @@ def _product(division: Division, device: Device, splits: int) -> Launch:
     problem, outputs = tile.problem, tile.problem.outputs
     stored, target = problem, problem.position("c")
     if splits > 1:
-        stored, target = partial_sums.unrounded(problem), partial_sums.position(problem)
+        stored, target = partial_sums.unrounded(problem), problem.scratch_position
     c_vectors = c.vectors(CHUNK_BYTES // stored.element_bytes("c"), outputs * (splits > 1))
 
     stages = min(_STAGES, tile.steps, max(2, device.shared_bytes // (a.bytes + b.bytes)))
     shared_bytes = max(stages * (a.bytes + b.bytes), division.copies * c.bytes)
-    by_memory = (device.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
-    by_registers = 65536 // (THREADS * (division.registers + _SPARE_REGISTERS[stages > 1]))
+    registers = division.registers + _SPARE_REGISTERS[stages > 1]
+    resident = occupancy.resident_blocks(THREADS, registers, shared_bytes, device.shared_bytes)
     outer_summed = tile.roles[2].outer[::-1]
     config: Fields = {
         "kThreads": THREADS,
-        "kResidentBlocks": max(1, min(by_memory, by_registers, _MAX_BLOCKS)),
+        "kResidentBlocks": max(1, resident),
         "kStages": stages,
         "kSharedBytes": shared_bytes,
         "kUnroll": 4 if tile.tensor_cores else max(1, 128 // (division.sums * k.run)),

@@ -5,12 +5,13 @@ import functools
 import math
 
 from jax_gemm.device import Device
+from jax_gemm.elements import ELEMENTS
 from jax_gemm.implementations import arguments, hopper_loop, simt, split_parts, staging, xla_speed
 from jax_gemm.implementations.hopper_tiling import BOX_SIDE, CLUSTERS, WARP_ROWS, Tiling
 from jax_gemm.implementations.source import Fields, kernel_source
-from jax_gemm.implementations.split_parts import Operand, operands_of, verdicts_position
+from jax_gemm.implementations.split_parts import Operand, operands_of
 from jax_gemm.plan import Launch, Passes, Plan, Pointer, Pointers, Repack, Words
-from jax_gemm.problem import BUFFERS, Axis, Problem, ceil_div
+from jax_gemm.problem import Axis, Problem, ceil_div
 
 _MAX_EXTENT = 2**29
 _MARGIN = 1.12
@@ -36,7 +37,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 def suits(problem: Problem, device: Device) -> bool:
     """Whether it is clearly faster than cuBLAS, which XLA runs too, and takes little memory."""
     staged, repacks = _stage(problem)
-    copied = sum(staged.buffer_bytes(x) for x in BUFFERS if staged.position(x) in repacks)
+    copied = staging.copied_bytes(staged, repacks)
     if copied + sum(split_parts.scratch_bytes(staged)) > 2 * problem.bytes + _SPARE_BYTES:
         return False
     share = 0.65 if problem.gram and not problem.highest else 1  # TF32 can take a triangle too
@@ -44,8 +45,7 @@ def suits(problem: Problem, device: Device) -> bool:
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
-    if not suits(problem, device):
-        return None
+    """Wherever it suits."""
     if problem.highest:
         return "XLA does not use the tensor cores at this precision"
     return "float16 has the digits of XLA's TF32, at twice the rate"
@@ -147,7 +147,7 @@ def _product(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
     others = (problem.n.size, *(axis.c for axis in (problem.m, *problem.batch)))
     config: Fields = {
         **hopper_loop.config(tiling),
-        "In": "BFloat16" if slow else "Float16",
+        "In": ELEMENTS[tiling.problem.dtype].kernel_type,
         "kABatchMask": 3,
         "kBBatchMask": 3,
         "kSlow": slow,
@@ -164,7 +164,7 @@ def _product(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
         *(a.lines, b.lines, problem.k_size, *split_parts.strip_counts(problem)),
         *arguments.axis_words([problem.m, problem.n, *batch]),
     )
-    buffers = (a.positions[1], b.positions[1], verdicts_position(problem), problem.position("c"))
+    buffers = (a.positions[1], b.positions[1], problem.scratch_position, problem.position("c"))
     return hopper_loop.launch(
         tiling,
         kernel_source("split/product.cuh", problem, config, hopper_loop.preamble(tiling)),
@@ -186,6 +186,6 @@ def _ieee(problem: Problem, device: Device) -> Launch:
     work = Words((every_tile.blocks, *split_parts.strip_counts(problem)))
     return dataclasses.replace(
         every_tile,
-        arguments=(*every_tile.arguments, Pointer(verdicts_position(problem)), work),
+        arguments=(*every_tile.arguments, Pointer(problem.scratch_position), work),
         blocks=min(every_tile.blocks, tile.resident_blocks * device.multiprocessors),
     )

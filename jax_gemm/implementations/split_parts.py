@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from jax_gemm.device import Device
-from jax_gemm.elements import CHUNK_BYTES, REAL_PARTS
+from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, REAL_PARTS
 from jax_gemm.implementations import arguments, hopper_loop, staging
 from jax_gemm.implementations.source import Fields, configured
 from jax_gemm.plan import Kernel, Launch, Pointer, Pointers, TensorMap, Words
@@ -123,7 +123,7 @@ class Operand:
     @property
     def positions(self) -> tuple[int, int]:
         """Of those two buffers in the call. The operands of a Gram product share theirs."""
-        first = verdicts_position(self.problem) + 1
+        first = self.problem.scratch_position + 1  # the verdicts come first
         first += 2 * (self.buffer == "b" and not self.problem.gram)
         return first, first + 1
 
@@ -199,10 +199,6 @@ def part_dtype(slow: bool) -> str:
     return "bfloat16" if slow else "float16"
 
 
-def verdicts_position(problem: Problem) -> int:
-    return problem.position("c") + 1
-
-
 def strip_counts(problem: Problem) -> tuple[int, ...]:
     return tuple(map(ceil_div, (x.lines for x in operands_of(problem)), _STRIP))
 
@@ -225,7 +221,7 @@ def cut(problem: Problem, device: Device, slow: bool) -> Launch:
     if problem.gram:
         blocks[1] = 0
     config: Fields = {
-        "Part": "BFloat16" if slow else "Float16",
+        "Part": ELEMENTS[part_dtype(slow)].kernel_type,
         "kParts": part_count(problem, slow),
         "kSlow": slow,
         "kGram": problem.gram,
@@ -242,7 +238,7 @@ def cut(problem: Problem, device: Device, slow: bool) -> Launch:
         (
             *operands[0].cut_arguments(shares[0], blocks[0]),
             *operands[1].cut_arguments(shares[1], blocks[1]),
-            Pointer(verdicts_position(problem)),
+            Pointer(problem.scratch_position),
         ),
         blocks=min(sum(blocks), resident) if slow else sum(blocks),
         threads=_THREADS,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jax_gemm.plan import Repack
 from jax_gemm.problem import BUFFERS, Axis, Buffer, Problem, merge_axes, round_up, total_size, walk
@@ -46,6 +46,10 @@ def stage(
     (merged_k,) = merge_axes(problem.k) or problem.k
     batch_axes = problem.batch if problem.indexing else tuple(merge_axes(problem.batch))
     return dataclasses.replace(problem, batch=batch_axes, k=(merged_k,)), repacks
+
+
+def copied_bytes(staged: Problem, repacks: Mapping[int, Repack]) -> int:
+    return sum(staged.buffer_bytes(x) for x in BUFFERS if staged.position(x) in repacks)
 
 
 def leading_dimension(problem: Problem, buffer: Buffer, k_major: bool = False) -> int | None:

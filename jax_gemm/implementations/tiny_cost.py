@@ -8,6 +8,7 @@ to Hopper timings across sizes, types and tilings.
 import dataclasses
 import math
 
+from jax_gemm.implementations import occupancy
 from jax_gemm.implementations.banks import WARP
 from jax_gemm.implementations.source import Fields
 from jax_gemm.implementations.tiny_runs import Run
@@ -21,10 +22,7 @@ _RUN_BYTES = (8 * 1024, 48 * 1024)  # least and most
 
 # One multiprocessor.
 _SCHEDULERS = 4
-_SHARED_BYTES = 228 * 1024
-_RESERVED_BYTES = 1024  # for each block
-_REGISTERS = 65536
-_MAX_BLOCKS = 12  # 1536 threads, which every supported architecture can hold
+_MOST_SHARED_BYTES = 227 * 1024  # for one block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +49,9 @@ class Tiling:
         return sum(run.bytes_held(matrices) for run in self.runs)
 
     def resident_blocks(self, matrices: int, spare_registers: int = 0) -> int:
-        by_memory = _SHARED_BYTES // (self.shared_bytes(matrices) + _RESERVED_BYTES)
-        by_registers = _REGISTERS // (THREADS * round_up(self.registers + spare_registers, 8))
-        return min(by_memory, by_registers, _MAX_BLOCKS)
+        registers = round_up(self.registers + spare_registers, 8)
+        shared_bytes = self.shared_bytes(matrices)
+        return occupancy.resident_blocks(THREADS, registers, shared_bytes, _MOST_SHARED_BYTES)
 
     def cycles(self, matrices: int) -> float:
         busy = matrices * self.threads_per_matrix
