@@ -116,8 +116,7 @@ def tilings(problem: Problem, device: Device, slow: bool) -> list[Tiling]:
             warp_bytes=(WARP_ROWS + width) * split_parts.LINE_BYTES,
         )
         for width in range(widest, 0, -BOX_SIDE)
-        # The blocks of a cluster could not skip tiles on their own.
-        for cluster in (((1, 1),) if slow else CLUSTERS)
+        for cluster in CLUSTERS
     ]
 
 

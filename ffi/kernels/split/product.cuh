@@ -38,12 +38,17 @@ struct SplitScheduler {
 
   bool next(Tile& tile) {
     while (every_tile.next(tile)) {
-      if (!Config::kSlow || strips.any_takes<Config::kTileM, Config::kTileN>(
-                                Route::kSlow, tile.batch.at[0], tile.row, tile.column)) {
-        return true;
-      }
+      if (!Config::kSlow || is_left_to_cluster(tile)) return true;
     }
     return false;
+  }
+
+  // The blocks of a cluster load for each other, so they skip together.
+  bool is_left_to_cluster(const Tile& tile) const {
+    constexpr int kRows = Config::kTileM * Config::kClusterM;
+    constexpr int kColumns = Config::kTileN * Config::kClusterN;
+    return strips.any_takes<kRows, kColumns>(
+        Route::kSlow, tile.batch.at[0], tile.row / kRows * kRows, tile.column / kColumns * kColumns);
   }
 };
 

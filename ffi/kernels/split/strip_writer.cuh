@@ -19,7 +19,6 @@ class StripWriter {
   // A thread's elements, for each 8 columns of the strip.
   static constexpr int kRows = kComplexA ? 1 : 2, kWidth = kComplexB ? 1 : 2;
   static constexpr int kGroups = kStripColumns / 8, kGroupColumns = 4 * kWidth;
-  using Run = Vector<Out, kWidth>;
 
  public:
   StripWriter(Out* data, const ScalingOperands<Out>& scaling, const Axis& m, const Axis& n)
