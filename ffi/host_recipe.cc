@@ -15,7 +15,7 @@ constexpr int64_t kHostVersion = 1;
 constexpr int64_t kMaxAxes = 128;
 
 // What the operands after a and b are.
-enum Extras { kNone, kScaling, kIndices };
+enum Extras { kNone, kScaling, kIndices, kGroupedRows, kGroupedSums };
 
 std::vector<Axis> ReadAxes(WordReader& reader) {
   std::vector<Axis> axes(reader.Word("axis count", 1, kMaxAxes));
@@ -39,22 +39,24 @@ void TakeScaling(HostProduct& product, const Buffers& operands, const ffi::AnyBu
   if (operands.size() > 4) product.addend = CheckedData(operands, 4, result.size_bytes());
 }
 
+const int32_t* CheckedStarts(const Buffers& operands, size_t index, int64_t runs, int64_t limit) {
+  const auto* starts =
+      static_cast<const int32_t*>(CheckedData(operands, index, (runs + 1) * sizeof(int32_t)));
+  Require(starts[0] >= 0 && std::is_sorted(starts, starts + runs + 1) && starts[runs] <= limit,
+          "the starts of the sums do not rise from 0 to at most ", limit);
+  return starts;
+}
+
 // Returns the number of matrices that the indices reach in a, b and c.
 Offsets TakeIndices(HostProduct& product, const Buffers& operands) {
   const auto integers = [&](size_t index, size_t count) {
     return static_cast<const int32_t*>(CheckedData(operands, index, count * sizeof(int32_t)));
   };
   const int64_t matrices = product.kept[0].size;
-  Require(matrices <= std::numeric_limits<int32_t>::max(), "the batch is too large to index");
   const int64_t pairs = operands.size() > 4 ? operands[2].element_count() : matrices;
   product.a_indices = integers(2, pairs);
   product.b_indices = integers(3, pairs);
-  if (operands.size() > 4) {
-    const int32_t* starts = product.starts = integers(4, matrices + 1);
-    Require(starts[0] >= 0 && std::is_sorted(starts, starts + matrices + 1) &&
-                starts[matrices] <= pairs,
-            "the starts of the sums do not rise from 0 to at most ", pairs);
-  }
+  if (operands.size() > 4) product.starts = CheckedStarts(operands, 4, matrices, pairs);
   const auto reached = [&](const int32_t* indices) {
     int64_t count = 1;
     for (int64_t pair = 0; pair < pairs; ++pair) {
@@ -64,6 +66,33 @@ Offsets TakeIndices(HostProduct& product, const Buffers& operands) {
     return count;
   };
   return {reached(product.a_indices), reached(product.b_indices), matrices};
+}
+
+// The first kept axis is the rows, with the stride between groups for b.
+Offsets TakeGroupedRows(HostProduct& product, const Buffers& operands, int64_t outputs) {
+  const int64_t rows = product.kept[0].size, groups = operands[2].element_count() - 1;
+  Require(groups > 0, "there are no groups");
+  Require(rows <= outputs, "the recipe has ", rows, " rows for a result of ", outputs, " elements");
+  const int32_t* starts = CheckedStarts(operands, 2, groups, rows);
+  product.row_groups.resize(rows);
+  for (int64_t group = 0; group < groups; ++group) {
+    std::fill_n(product.row_groups.begin() + starts[group], starts[group + 1] - starts[group],
+                group);
+  }
+  for (int64_t row = 0; row <= rows; ++row) {
+    product.row_runs.push_back(std::clamp<int64_t>(row, starts[0], starts[groups]));
+  }
+  product.b_indices = product.row_groups.data();
+  product.starts = product.row_runs.data();
+  return {rows, groups, rows};
+}
+
+// The first kept axis is the groups, with the strides between rows for a and b.
+Offsets TakeGroupedSums(HostProduct& product, const Buffers& operands) {
+  const int64_t groups = product.kept[0].size;
+  product.starts = CheckedStarts(operands, 2, groups, kInt32Max);
+  const int64_t rows = std::max(product.starts[groups], 1);
+  return {rows, rows, groups};
 }
 
 void CheckReach(const HostProduct& product, size_t index, int64_t first_size, int64_t elements) {
@@ -87,14 +116,18 @@ HostProduct DecodeHostProduct(std::string_view encoded, const Buffers& operands,
   HostProduct product{};
   product.conjugate_a = reader.Word("conjugation", 0, 1);
   product.conjugate_b = reader.Word("conjugation", 0, 1);
-  const int64_t extras = reader.Word("kind of operands", kNone, kIndices);
+  const int64_t extras = reader.Word("kind of operands", kNone, kGroupedSums);
   product.kept = ReadAxes(reader);
   product.summed = ReadAxes(reader);
   reader.ExpectEnd();
 
   const size_t count = operands.size();
-  Require(extras == kNone ? count == 2 : count == 4 || count == 5, "the call's ", count,
-          " operands do not fit its recipe");
+  const bool fits = extras == kNone     ? count == 2
+                    : extras > kIndices ? count == 3
+                                        : count == 4 || count == 5;
+  Require(fits, "the call's ", count, " operands do not fit its recipe");
+  Require(extras < kIndices || product.kept[0].size <= kInt32Max,
+          "the batch is too large to index");
   product.a = operands[0].untyped_data();
   product.b = operands[1].untyped_data();
   product.c = result.untyped_data();
@@ -102,6 +135,9 @@ HostProduct DecodeHostProduct(std::string_view encoded, const Buffers& operands,
   first_sizes.fill(product.kept[0].size);
   if (extras == kScaling) TakeScaling(product, operands, result);
   if (extras == kIndices) first_sizes = TakeIndices(product, operands);
+  if (extras == kGroupedRows)
+    first_sizes = TakeGroupedRows(product, operands, result.element_count());
+  if (extras == kGroupedSums) first_sizes = TakeGroupedSums(product, operands);
   for (size_t index = 0; index < first_sizes.size(); ++index) {
     const ffi::AnyBuffer& buffer = index < 2 ? operands[index] : result;
     CheckReach(product, index, first_sizes[index], buffer.element_count());

@@ -27,6 +27,8 @@ struct HostProduct {
   // These are null where the call has none. With indices, the first kept axis is the batch.
   const void *alpha, *beta, *addend;
   const int32_t *a_indices, *b_indices, *starts;
+  // A ragged product runs as an indexed one, with a pair for each row. These hold its indices.
+  std::vector<int32_t> row_groups, row_runs;
 };
 
 // Throws std::invalid_argument unless every access would stay inside its buffer.

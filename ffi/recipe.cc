@@ -5,7 +5,6 @@
 namespace jax_gemm {
 namespace {
 
-constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxListLength = 64;
 constexpr int64_t kMaxStructWords = 512;  // a kernel's parameters may fill 4 KiB
 

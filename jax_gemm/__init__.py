@@ -7,6 +7,7 @@ from jax_gemm.ops.gather_matmul import gather_matmul
 from jax_gemm.ops.gemm import gemm
 from jax_gemm.ops.gram import gram
 from jax_gemm.ops.matmul import matmul
+from jax_gemm.ops.ragged_dot import ragged_dot, ragged_dot_general
 from jax_gemm.ops.to_complex import to_complex
 
 __all__ = [
@@ -17,5 +18,7 @@ __all__ = [
     "gemm",
     "gram",
     "matmul",
+    "ragged_dot",
+    "ragged_dot_general",
     "to_complex",
 ]

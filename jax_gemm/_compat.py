@@ -57,6 +57,11 @@ def any_split(arrays: Sequence[Any]) -> bool:
     return any(any(spec.partitions) or spec.unreduced or spec.reduced for spec in specs)
 
 
+def without_mesh() -> contextlib.AbstractContextManager[None]:
+    """For tracing with types that say nothing of devices."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
 def unsplit_like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
     """A type on the same mesh as `aval`, varying over the same axes."""
     sharding = aval.sharding.update(spec=jax.P(*[None] * len(shape)))

@@ -1,6 +1,7 @@
 """What an implementation makes of a Problem: one custom call, and any copies around it."""
 
 import dataclasses
+import enum
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -63,6 +64,16 @@ class Passes:
     scratch_bytes: tuple[int, ...]
 
 
+class HostExtras(enum.IntEnum):
+    """What the operands after a and b are."""
+
+    NONE = 0
+    SCALING = 1
+    INDICES = 2
+    GROUPED_ROWS = 3
+    GROUPED_SUMS = 4
+
+
 @dataclasses.dataclass(frozen=True)
 class HostLoops:
     """The axes that the CPU handler runs over, as (size, a, b, c) tuples."""
@@ -70,8 +81,7 @@ class HostLoops:
     kept: tuple[tuple[int, ...], ...]
     summed: tuple[tuple[int, ...], ...]
     conjugated: tuple[bool, bool] = (False, False)
-    scaled: bool = False
-    indexed: bool = False
+    extras: HostExtras = HostExtras.NONE
 
 
 class BlasMatrices(NamedTuple):

@@ -46,6 +46,7 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
 }
 # `cutlass` compiles for seconds and needs more headers, and `half` is inexact.
 _ONLY_BY_NAME = ("cutlass", "half")
+_TAKE_GROUPS = ("hopper", "simt", "host")
 # These accept more than they are the fastest at, and read the real operand of a complex product
 # as it is. For the others XLA makes it complex.
 _SPECIALISTS = {"skinny": skinny.suits, "split": split.suits}
@@ -81,10 +82,16 @@ def refuse(request: Request, product: object, cause: str, able: list[str]) -> Va
     )
 
 
+def _refusal(name: str, problem: Problem, device: Device) -> str | None:
+    if problem.grouping and name not in _TAKE_GROUPS:
+        return "it takes no ragged groups"
+    return IMPLEMENTATIONS[name].refusal(problem, device)
+
+
 def choose(problem: Problem, device: Device, request: Request) -> Choice:
     promoted = dataclasses.replace(problem, real=(False, False))
     posed = {name: problem if name in _SPECIALISTS else promoted for name in IMPLEMENTATIONS}
-    refusals = {name: each.refusal(posed[name], device) for name, each in IMPLEMENTATIONS.items()}
+    refusals = {name: _refusal(name, posed[name], device) for name in IMPLEMENTATIONS}
     able = [name for name, refusal in refusals.items() if refusal is None]
 
     def take(name: str, reason: str) -> Choice:
@@ -103,7 +110,7 @@ def choose(problem: Problem, device: Device, request: Request) -> Choice:
     if request.name == "native":
         if unnamed:
             return take(unnamed[0], "the best native implementation that accepts it")
-        raise refuse(request, problem, str(refusals["naive"]), able)
+        raise refuse(request, problem, str(refusals["simt" if problem.grouping else "naive"]), able)
     refusal = str(refusals[request.name])
     if request.derived and unnamed:
         return take(unnamed[0], f"a derivative that {request.name!r} refuses, as {refusal}")

@@ -45,6 +45,16 @@ class Indexing(NamedTuple):
     sums_pairs: bool  # a matrix of the result is the sum of a run of pairs, not one pair
 
 
+class Grouping(NamedTuple):
+    """Starts on the device cut one axis into ragged groups. The one batch axis counts them."""
+
+    sums_groups: bool  # k is cut, and each group has a matrix of c. Otherwise m is, and one of b
+
+
+def or_unit(axis: Axis) -> Axis:
+    return axis if axis.size > 1 else UNIT_AXIS
+
+
 def total_size(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
@@ -95,7 +105,8 @@ class Problem:
     operand is shared. With indexing, each buffer has a batch axis of its own instead.
 
     The call's operands are a and b; then with scaling alpha, beta and any addend; or with indexing
-    the indices into a and b, and the start of each run of pairs if they are summed.
+    the indices into a and b, and the start of each run of pairs if they are summed; or with
+    grouping the start of each group, and the end of the last.
     """
 
     batch: tuple[Axis, ...]  # outermost in c first
@@ -112,6 +123,7 @@ class Problem:
     gram: bool = False  # b is a's conjugate transpose, so one triangle of c gives the other
     scaling: Scaling | None = None
     indexing: Indexing | None = None
+    grouping: Grouping | None = None
 
     @classmethod
     def from_axes(
@@ -134,7 +146,7 @@ class Problem:
 
     def with_row_major_result(self) -> Self:
         """This product or its transpose, whichever has n inside m in the result."""
-        if self.m.size == 1 or 0 < self.n.c < self.m.c:
+        if self.grouping or self.m.size == 1 or 0 < self.n.c < self.m.c:
             return self
         return self.transposed()
 
@@ -172,6 +184,22 @@ class Problem:
         return self.indexing.pairs if self.indexing else self.batch_size
 
     @property
+    def groups(self) -> int:
+        return self.batch[0].size if self.grouping else 1
+
+    @property
+    def groups_rows(self) -> bool:
+        return self.grouping is not None and not self.grouping.sums_groups
+
+    @property
+    def sums_groups(self) -> bool:
+        return self.grouping is not None and self.grouping.sums_groups
+
+    @property
+    def sums_pairs(self) -> bool:
+        return self.indexing is not None and self.indexing.sums_pairs
+
+    @property
     def k_size(self) -> int:
         return total_size(self.k)
 
@@ -201,6 +229,15 @@ class Problem:
         """Each operand read once, and the result written once."""
         return sum(map(self.buffer_bytes, BUFFERS))
 
+    @property
+    def streamed_bytes(self) -> int:
+        """The same, but with a matrix that indices choose read once for each pair."""
+        return self.with_plain_batch().bytes
+
+    def with_plain_batch(self) -> Self:
+        """With indexing, the batch as one axis whose steps the indices take for a and b."""
+        return dataclasses.replace(self, batch=self.batch_loops) if self.indexing else self
+
     def position(self, buffer: Buffer) -> int:
         """The buffer's place in the custom call: the operands, then the result."""
         if buffer == "c":
@@ -217,7 +254,9 @@ class Problem:
         """The places of the operands that follow a and b."""
         if self.scaling:
             return range(2, 4 + self.scaling.has_addend)
-        return range(2, 4 + self.indexing.sums_pairs if self.indexing else 2)
+        if self.indexing:
+            return range(2, 4 + self.sums_pairs)
+        return range(2, 3 if self.grouping else 2)
 
     def is_conjugated(self, buffer: Buffer) -> bool:
         is_complex = self.dtype_of(buffer) in REAL_PARTS
@@ -231,5 +270,7 @@ class Problem:
 
     def __str__(self) -> str:
         types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype}->{self.out_dtype}"
-        count = f"{self.pairs} of " if self.batch else ""
-        return f"{types}, {count}{self.m.size}x{self.n.size}x{self.k_size}"
+        sizes = f"{self.m.size}x{self.n.size}x{self.k_size}"
+        if self.grouping:
+            return f"{types}, {sizes} in {self.groups} groups"
+        return f"{types}, {self.pairs} of {sizes}" if self.batch else f"{types}, {sizes}"

@@ -38,7 +38,7 @@ MARKS = {
     },
 }
 KERNELS = tuple(name for name in MARKS if name != "host")
-INDEXING = tuple(name for name in MARKS if name not in ("tiny", "skinny", "hopper", "split"))
+INDEXING = tuple(name for name in MARKS if name != "split")
 _DTYPES = {
     "hopper": (*HALF_FLOATS, *BYTE_TYPES),
     "split": ("float32", "complex64"),

@@ -135,7 +135,13 @@ def test_the_comparison_of_implementations(platform, expected):
 
 
 @pytest.mark.parametrize(
-    ("example", "kernel"), [("quantum_circuit", "skinny"), ("gaussian_process", "split")]
+    ("example", "kernel"),
+    [
+        ("quantum_circuit", "skinny"),
+        ("gaussian_process", "split"),
+        ("mixture_of_experts", "hopper"),
+        ("adapter_decoding", "skinny"),
+    ],
 )
 @pytest.mark.parametrize(
     "platform",

@@ -22,6 +22,7 @@ from support import (
     on_cpu,
     run_poisoned,
     spec,
+    taking,
     temporary_bytes,
     usual_dtype,
 )
@@ -92,10 +93,12 @@ def test_every_dtype(implementation, dtype):
     ids=lambda value: "none" if value is None else str(getattr(value, "shape", value)),
 )
 def test_values_and_derivatives(implementation, a_shape, b_shape, lhs, rhs):
+    if implementation == "tiny":
+        a_shape, b_shape = ([min(size, 31) for size in shape] for shape in (a_shape, b_shape))
     check(implementation, a_shape, b_shape, lhs, rhs, edit=with_derivatives)
 
 
-@each_implementation(("host", "naive", "simt", "cublas"))
+@each_implementation(taking("complex64", INDEXING))
 def test_complex_derivatives_and_conjugates(implementation):
     def conjugated(function):
         return with_derivatives(lambda a, b, *indices: function(a.conj().mT, b.conj(), *indices))
@@ -128,10 +131,10 @@ def test_pairs_past_a_grid_dimension(implementation, pairs):
 @pytest.mark.heavy
 @each_implementation(INDEXING[1:])
 def test_a_stack_past_32_bit_offsets(implementation):
-    count = 2**19 + 3
-    a = jax.jit(lambda: jnp.ones((count, 64, 64), "float16").at[-1].set(2))()
+    count = 2**21 + 3
+    a = jax.jit(lambda: jnp.ones((count, 32, 32), "float16").at[-1].set(2))()
     result = gather_on(implementation)(a, a, np.int32([0, -1, -1]), np.int32([count - 2, 0, -1]))
-    assert [np.unique(matrix).tolist() for matrix in np.asarray(result)] == [[64], [128], [256]]
+    assert [np.unique(matrix).tolist() for matrix in np.asarray(result)] == [[32], [64], [128]]
 
 
 @each_route
@@ -220,9 +223,9 @@ def test_types_are_those_of_matmul():
     assert_same(wide, on_cpu(indexing, a.astype("float32"), a.mT, LHS, LHS))
 
 
-@pytest.mark.parametrize("name", ["naive", "simt", "cublas"])
+@pytest.mark.parametrize("name", ["naive", "simt", "cublas", "tiny", "skinny", "hopper"])
 def test_the_stacks_go_to_the_kernel_as_they_are(target, name):
-    stack, index = spec("float32", 5, 16, 16), spec("int32", 99)
+    stack, index = spec("float16", 5, 16, 16), spec("int32", 99)
     text = lowered_text(
         lambda a, b, *rest: gather_on(name)(a.mT, b, *rest), stack, stack, index, index
     )
@@ -232,7 +235,7 @@ def test_the_stacks_go_to_the_kernel_as_they_are(target, name):
 @each_implementation(INDEXING)
 def test_no_gathered_copy_is_held_even_for_gradients(implementation):
     dtype, pairs = usual_dtype(implementation), 2**14
-    a, b, index = spec(dtype, pairs, 1, 128), spec(dtype, 4, 128, 64), spec("int32", pairs)
+    a, b, index = spec(dtype, pairs, 1, 32), spec(dtype, 4, 32, 32), spec("int32", pairs)
     gathered = pairs * b.size // 4 * b.dtype.itemsize
 
     def loss(a, b, index):
@@ -242,9 +245,10 @@ def test_no_gathered_copy_is_held_even_for_gradients(implementation):
 
 
 @pytest.mark.gpu
-def test_sums_over_repeated_indices_repeat_bit_for_bit():
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_sums_over_repeated_indices_repeat_bit_for_bit(dtype):
     rng = np.random.default_rng(0)
-    a, b = rng.standard_normal((2, 6, 40, 40), "float32")
+    a, b = (rng.standard_normal((2, 6, 40, 40)) / 8).astype(dtype)
     lhs, rhs = rng.integers(0, 6, (2, 500))
     gradient = jax.jit(jax.grad(lambda a: (gather_on("native")(a, b, lhs, rhs) ** 2).sum()))
     assert len({np.asarray(gradient(a)).tobytes() for _ in range(20)}) == 1
@@ -256,11 +260,29 @@ def test_a_gradient_that_cublas_cannot_sum_runs_on_simt(target):
     assert chosen(gradient, stack, stack) == ["cublas", "simt"]
 
 
-@pytest.mark.parametrize("name", ["tiny", "hopper"])
-def test_an_implementation_without_indices_says_so(target, name):
-    stack = spec("float16", 5, 16, 16)
-    with pytest.raises(ValueError, match=r"it takes no indices\. These can: 'cublas'"):
-        lowered_text(gather_on(name), stack, stack, LHS, RHS)
+@pytest.mark.parametrize(
+    ("name", "cause"), [("split", "it takes no indices"), ("tiny", "one has a side of 40")]
+)
+def test_an_implementation_that_cannot_says_why(target, name, cause):
+    a, b = spec("float32", 5, 40, 16), spec("float32", 5, 16, 16)
+    with pytest.raises(ValueError, match=rf"{cause}\. These can: 'skinny', 'cublas'"):
+        lowered_text(gather_on(name), a, b, LHS, RHS)
+
+
+@each_implementation(("tiny", "skinny", "hopper"))
+@pytest.mark.parametrize("size", range(4))
+def test_the_tuned_kernels_on_their_own_sizes(implementation, size):
+    m, k, n, pairs = {
+        "tiny": [(32, 32, 32, 999), (3, 3, 3, 5000), (17, 9, 31, 300), (16, 16, 16, 1)],
+        "skinny": [(1, 4096, 16, 90), (1, 520, 1408, 9), (8, 9000, 72, 2), (700, 33, 3, 20)],
+        "hopper": [(128, 128, 128, 700), (300, 200, 264, 30), (65, 33, 47, 150), (8, 512, 512, 9)],
+    }[implementation][size]
+    lhs, rhs = np.random.default_rng(0).integers(-1, 6, (2, pairs))
+    a, b = integers((7, m, k), "bfloat16", 0), integers((5, k, n), "bfloat16", 1)
+    wide = on_cpu(with_derivatives(indexing), a.astype("float32"), b.astype("float32"), lhs, rhs)
+    result, pull_back = jax.vjp(lambda *x: gather_on(implementation)(*x, lhs, rhs), a, b)
+    actual = result, pull_back(integers(result.shape, "bfloat16", 7))
+    assert_same_trees(actual, jax.tree.map(lambda x: x.astype(a.dtype), wide[:2]))
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from jax_gemm.implementations import (
     to_complex,
 )
 from jax_gemm.plan import BlasSteps, Passes
-from jax_gemm.problem import Scaling
+from jax_gemm.problem import Axis, Grouping, Indexing, Scaling
 from jax_gemm.runtime import compiler
 
 
@@ -131,6 +131,46 @@ def test_hopper_in_every_tiling(tile):
         tiling = hopper_tiling.Tiling(staged, device, problem.n.size == 1024, *tile, *cluster)
         if tiling.is_legal:
             compile_launch(hopper.launch(tiling, 2), device)
+
+
+def ragged_problem(dtype, m, n, k, groups, sums_groups, transposed="", out_dtype=None):
+    dense = dense_problem(dtype, m, n, k, 1, "a" if sums_groups else transposed, out_dtype)
+    batch = Axis(groups, 0, 0, m * n) if sums_groups else Axis(groups, 0, k * n, 0)
+    return dataclasses.replace(dense, batch=(batch,), grouping=Grouping(sums_groups))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ragged_problem("bfloat16", 16384, 14336, 4096, 8, False),
+        ragged_problem("bfloat16", 49152, 1408, 2048, 64, False, "b"),
+        ragged_problem("float16", 1024, 768, 2048, 128, False),
+        ragged_problem("float16", 16384, 4099, 1024, 16, False, "b", "float32"),
+        ragged_problem("bfloat16", 2048, 1408, 49152, 64, True, out_dtype="float32"),
+    ],
+    ids=str,
+)
+def test_ragged(problem):
+    compile_cleanly(hopper.plan(problem, TARGETS["sm_90"]), TARGETS["sm_90"])
+    compile_cleanly(simt.plan(problem, TARGETS["sm_80"]), TARGETS["sm_80"])
+
+
+@pytest.mark.parametrize(
+    ("implementation", "shape", "sums_pairs"),
+    [
+        (tiny, ("float32", 32, 32, 32), False),
+        (skinny, ("bfloat16", 2, 16, 4096), False),
+        (hopper, ("bfloat16", 128, 128, 128), False),
+        (hopper, ("bfloat16", 512, 512, 512), True),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)).split(".")[-1],
+)
+def test_indexed(implementation, shape, sums_pairs):
+    device, (_, m, n, k) = TARGETS["sm_90"], shape
+    batch = (Axis(64, m * k, 0, 0), Axis(64, 0, k * n, 0), Axis(4096, 0, 0, m * n))
+    changes = {"batch": batch, "indexing": Indexing(4096, sums_pairs)}
+    problem = dataclasses.replace(dense_problem(*shape), **changes)
+    compile_cleanly(implementation.plan(problem, device), device)
 
 
 def gram_problem(dtype, side, k, **changes):

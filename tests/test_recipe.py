@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_gemm.plan import HostLoops, Kernel, Launch, Pointer, Pointers, TensorMap, Words
+from jax_gemm.plan import HostExtras, HostLoops, Kernel, Launch, Pointer, Pointers, TensorMap, Words
 from jax_gemm.runtime import recipe
 from jax_gemm.runtime.extension import native
 
@@ -146,15 +146,22 @@ def test_host_refuses_loops_that_leave_a_buffer(kept, message):
 @pytest.mark.parametrize(
     ("kind", "extras", "message"),
     [
-        ("indexed", ([0, 2], [0, 0]), "reaches element 8 of buffer 0, which has 6"),
-        ("indexed", ([0, -1], [0, 0]), "an index is -1"),
-        ("indexed", ([0], [0]), "buffer 2 has 4 bytes instead of 8"),
-        ("indexed", ([0], [0], [0, 1, 2]), "do not rise from 0 to at most 1"),
-        ("scaled", (), "2 operands do not fit"),
-        ("scaled", (1, 1, [1, 2, 3]), "buffer 4 has 12 bytes instead of 8"),
+        ("INDICES", ([0, 2], [0, 0]), "reaches element 8 of buffer 0, which has 6"),
+        ("INDICES", ([0, -1], [0, 0]), "an index is -1"),
+        ("INDICES", ([0], [0]), "buffer 2 has 4 bytes instead of 8"),
+        ("INDICES", ([0], [0], [0, 1, 2]), "do not rise from 0 to at most 1"),
+        ("GROUPED_ROWS", ([0, 3],), "do not rise from 0 to at most 2"),
+        ("GROUPED_ROWS", ([0],), "there are no groups"),
+        ("GROUPED_SUMS", ([0, 2, 1],), "do not rise"),
+        ("GROUPED_SUMS", ([0, 1, 3],), "reaches element 8 of buffer 0, which has 6"),
+        ("GROUPED_SUMS", (), "2 operands do not fit"),
+        ("SCALING", (), "2 operands do not fit"),
+        ("SCALING", (1, 1, [1, 2, 3]), "buffer 4 has 12 bytes instead of 8"),
     ],
 )
 def test_host_checks_the_further_operands(kind, extras, message):
-    data = recipe.encode_host_loops(HostLoops(((2, 3, 0, 1),), ((3, 1, 1, 0),), **{kind: True}))
+    data = recipe.encode_host_loops(
+        HostLoops(((2, 3, 0, 1),), ((3, 1, 1, 0),), extras=HostExtras[kind])
+    )
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         call_host(data, extras=[np.array(each, "int32") for each in extras])

@@ -3,7 +3,7 @@
 // Config: kResidentBlocks, and what multiply_tile asks for. Macro: KERNEL_NAME.
 #pragma once
 
-#include "simt/tile_product.cuh"
+#include "simt/groups.cuh"
 
 namespace jax_gemm {
 
@@ -11,8 +11,12 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
     KERNEL_NAME(const In* __restrict__ a, const In* __restrict__ b, Out* c,
                 const __grid_constant__ ScalingOperands<Out> scaling,
                 const __grid_constant__ Indices indices, const __grid_constant__ Loops loops) {
-  multiply_tile(a, b, c, scaling, indices, loops, loops.grid.place(blockIdx.x),
-                [](int, int) { return true; });
+  const TilePlace place = loops.grid.place(blockIdx.x);
+  if constexpr (Config::kGroupsRows || Config::kSumsGroups) {
+    multiply_group_tile(a, b, c, scaling, indices, loops, place);
+  } else {
+    multiply_tile(a, b, c, scaling, indices, loops, place, [](int, int) { return true; });
+  }
 }
 
 }  // namespace jax_gemm

@@ -5,8 +5,8 @@
 // Several blocks may take turns along a long sum, and each stores a whole copy of its tile for
 // partial_sums.cuh to add up.
 //
-// Config: Out, kThreads, kResidentBlocks, kStages, kSharedBytes, kOuterAxes, kOuterSummedAxes, and
-// what the sums, the boxes and Scaling ask for. Macro: SUMS, the class that multiplies.
+// Config: Out, kThreads, kResidentBlocks, kStages, kSharedBytes, kBatchAxes, kOuterSummedAxes, and
+// what the sums, the boxes, Pairs and Scaling ask for. Macro: SUMS, the class that multiplies.
 #pragma once
 
 #include "common/batch.cuh"
@@ -34,7 +34,7 @@ struct Loops {
   CutAxis m, n, k;
   i64 steps, splits;  // along the whole depth, and the blocks that share them
   i64 outer_count, outputs;
-  Axis outer[Config::kOuterAxes];
+  Axis outer[Config::kBatchAxes];
   Axis outer_summed[Config::kOuterSummedAxes ? Config::kOuterSummedAxes : 1];
   i64 a_strides[A::Dimensions::kRank];
   i64 b_strides[B::Dimensions::kRank];
@@ -89,7 +89,7 @@ void store_box(const Sum* boxes, C::Stored* c, i64 corner, const Loops& loops, c
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     jax_gemm_skinny(const A::Stored* __restrict__ a, const B::Stored* __restrict__ b, C::Stored* c,
                     const __grid_constant__ ScalingOperands<Config::Out> scaling,
-                    const __grid_constant__ Loops loops) {
+                    const __grid_constant__ Indices indices, const __grid_constant__ Loops loops) {
   using Sums = SUMS<Config>;
   constexpr int kStages = Config::kStages;
   static_assert(kStages * sizeof(Stage) <= Config::kSharedBytes &&
@@ -100,10 +100,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
   u32 block = blockIdx.x;
   const u32 row = take_digit(block, loops.m.tiles.size);
   const u32 column = take_digit(block, loops.n.tiles.size);
-  const Offsets at = locate<Config::kOuterAxes>(loops.outer, take_digit(block, loops.outer_count));
+  const Pairs<Config> pair(loops.outer, indices, take_digit(block, loops.outer_count));
   const u32 split = block, splits = loops.splits, steps = loops.steps;
-  a += at.a + row * loops.m.tiles.a;
-  b += at.b + column * loops.n.tiles.b;
+  a += pair.a(0) + row * loops.m.tiles.a;
+  b += pair.b(0) + column * loops.n.tiles.b;
   Limits left = {loops.m.left(row), loops.n.left(column)};
 
   Stage* stages = reinterpret_cast<Stage*>(shared_memory);
@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
   sums.spill(boxes);
   __syncthreads();
   const i64 corner =
-      split * loops.outputs + at.c + row * loops.m.tiles.c + column * loops.n.tiles.c;
+      split * loops.outputs + pair.c() + row * loops.m.tiles.c + column * loops.n.tiles.c;
   store_box<Sums::kCopies>(boxes, c, corner, loops, left, Scaling<Config>(scaling));
 }
 

@@ -6,6 +6,7 @@
 // the layouts A, B and C, and what Scaling asks for.
 #pragma once
 
+#include "common/batch.cuh"
 #include "tiny/double_tiles.cuh"
 #include "tiny/half_tiles.cuh"
 #include "tiny/register_tiles.cuh"
@@ -16,7 +17,7 @@ namespace jax_gemm {
 template <class Config>
 void multiply_run(const typename Config::In* a, const typename Config::In* b,
                   typename Config::Out* c, const ScalingOperands<typename Config::Out>& scaling,
-                  i64 batch) {
+                  const Indices& indices, i64 batch) {
   using In = typename Config::In;
   constexpr int kMatrices = Config::kMatrices;
   constexpr int kThreads = Config::kThreads;
@@ -26,8 +27,8 @@ void multiply_run(const typename Config::In* a, const typename Config::In* b,
   const OperandRun<In, typename Config::A, kMatrices, kThreads> a_run(first, batch - first);
   const OperandRun<In, typename Config::B, kMatrices, kThreads> b_run(first, batch - first);
 
-  a_run.start_load(a);
-  b_run.start_load(b);
+  a_run.start_load(a, indices.a);
+  b_run.start_load(b, indices.b);
   const ResultRun<Config> c_run{{static_cast<u64>(first), batch - first}, Scaling<Config>(scaling)};
   if (c_run.scaling.reads_addend()) c_run.start_load(scaling.addend);
   wait_for_async_copies();
@@ -45,8 +46,9 @@ void multiply_run(const typename Config::In* a, const typename Config::In* b,
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     jax_gemm_tiny(const Config::In* __restrict__ a, const Config::In* __restrict__ b,
-                  Config::Out* c, const ScalingOperands<Config::Out> scaling, i64 batch) {
-  multiply_run<Config>(a, b, c, scaling, batch);
+                  Config::Out* c, const ScalingOperands<Config::Out> scaling, const Indices indices,
+                  i64 batch) {
+  multiply_run<Config>(a, b, c, scaling, indices, batch);
 }
 
 }  // namespace jax_gemm

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gemm.bench import timing
+from jax_gemm.bench import rivals, timing
 from jax_gemm.bench.operations import OPERATIONS, Matmul
 from jax_gemm.bench.workloads import Workload
 from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS, is_exact
@@ -36,6 +36,7 @@ class Result:
     tera_operations: float  # each second
     share_of_limit: float | None
     limit: str | None
+    rivals_us: dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +150,9 @@ def measure(prepared: Prepared, rounds: int) -> Result:
 
             return call
 
-        ours, *others = timing.time_alternately(list(map(cycling, prepared.functions)), rounds)
+        rival_calls = rivals.calls(workload, ran, operand_sets[0]) if workload.beside_xla else {}
+        calls = [*map(cycling, prepared.functions), *rival_calls.values()]
+        ours, *others = timing.time_alternately(calls, rounds)
     xla = others[0] if others else None
     floor = _floor(workload, ran)
     return Result(
@@ -165,4 +168,5 @@ def measure(prepared: Prepared, rounds: int) -> Result:
         tera_operations=workload.operations / ours.kernel / 1e12,
         share_of_limit=floor[0] / ours.kernel if floor else None,
         limit=floor[1] if floor else None,
+        rivals_us={name: x.kernel * 1e6 for name, x in zip(rival_calls, others[1:], strict=True)},
     )

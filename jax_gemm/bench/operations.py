@@ -1,5 +1,6 @@
 """Each operation that the benchmark times: ours, the same in plain JAX, and how to check it."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax_gemm.ops.gather_matmul import gather_matmul
 from jax_gemm.ops.gemm import gemm
 from jax_gemm.ops.gram import gram
 from jax_gemm.ops.matmul import matmul
+from jax_gemm.ops.ragged_dot import ragged_dot
 from jax_gemm.ops.to_complex import to_complex
 
 _SAMPLES = 48  # along each axis of the result
@@ -145,6 +147,62 @@ class GatherMatmul(Matmul):
         return a[:, self.rows], b[:, :, self.columns], self.some_elements(result)
 
 
+class RaggedDot(Matmul):
+    """The sizes of the groups are uneven: Dirichlet, with a concentration of 5."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        rng = np.random.default_rng(0)
+        self.sizes = rng.multinomial(workload.m, rng.dirichlet([5] * workload.groups))
+        self.group_of_row = np.repeat(np.arange(workload.groups), self.sizes)
+
+    def operands(self, random: Any) -> tuple[jax.Array, ...]:
+        return *super().operands(random), jnp.asarray(self.sizes, "int32")
+
+    def ours(self, implementation: str | None, *operands: jax.Array) -> Any:
+        options: Any = {"precision": self.workload.precision, "implementation": implementation}
+        lhs, rhs, sizes = operands
+        return ragged_dot(lhs, rhs, sizes, **options)
+
+    def plain(self, *operands: jax.Array) -> Any:
+        lhs, rhs, sizes = operands
+        return lax.ragged_dot(lhs, rhs, sizes, self.workload.precision)
+
+    def sample(self, result: jax.Array, *operands: jax.Array) -> Any:
+        lhs, rhs = operands[:2]
+        columns = np.linspace(0, rhs.shape[2] - 1, _SAMPLES).astype(int)
+        matrices = rhs[:, :, columns][self.group_of_row[self.rows]]
+        return lhs[self.rows, None], matrices, result[self.rows, None][:, :, columns]
+
+
+class RaggedGradients(RaggedDot):
+    """Both gradients, from a cotangent that is the last operand."""
+
+    def operands(self, random: Any) -> tuple[jax.Array, ...]:
+        return *super().operands(random), random((self.workload.m, self.workload.n), 2)
+
+    def ours(self, implementation: str | None, *operands: jax.Array) -> Any:
+        return self._pulled_back(functools.partial(super().ours, implementation), *operands)
+
+    def plain(self, *operands: jax.Array) -> Any:
+        return self._pulled_back(super().plain, *operands)
+
+    @staticmethod
+    def _pulled_back(product: Any, *operands: jax.Array) -> Any:
+        lhs, rhs, sizes, cotangent = operands
+        return jax.vjp(lambda a, b: product(a, b, sizes), lhs, rhs)[1](cotangent)
+
+    def sample(self, result: Any, *operands: jax.Array) -> Any:
+        """Of the matrices' gradient, the largest group's."""
+        (lhs, rhs, _, cotangent), group = operands, self.sizes.argmax()
+        rows = np.flatnonzero(self.group_of_row == group)
+        sums = lhs[rows].T, cotangent[rows][:, self.columns], result[1][group][:, self.columns]
+        return *super().sample(result[0], cotangent, rhs.mT), *sums
+
+    def check(self, ran: str, *sample: np.ndarray) -> bool:
+        return super().check(ran, *sample[:3]) and super().check(ran, *sample[3:])
+
+
 class ToComplex(Matmul):
     def operands(self, random: Any) -> tuple[jax.Array, ...]:
         return tuple(random((self.workload.m, self.workload.n), stream) for stream in (0, 1))
@@ -168,5 +226,7 @@ OPERATIONS = {
     "gemm": Gemm,
     "gram": Gram,
     "gather_matmul": GatherMatmul,
+    "ragged_dot": RaggedDot,
+    "ragged_gradients": RaggedGradients,
     "to_complex": ToComplex,
 }

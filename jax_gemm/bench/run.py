@@ -58,6 +58,10 @@ def _print_table(machine: dict[str, Any], results: Sequence[Result]) -> None:
     console = Console(highlight=False, markup=False)
     console.width = max(console.width, 140)  # a narrower table would cut figures short
     console.print("{device}, JAX {jax}, copy at {copy_tb_per_s:.2f} TB/s".format(**machine), table)
+    for result in results:
+        if result.rivals_us:
+            times = ", ".join(f"{name} {us:.1f} us" for name, us in result.rivals_us.items())
+            console.print(f"{result.workload}: {times}")
 
 
 def plot(path: Path, rounds: int, as_json: bool) -> int:

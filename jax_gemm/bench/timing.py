@@ -14,7 +14,7 @@ from jax_gemm import _compat
 _CALLS_A_ROUND = 10
 _LONGEST_ROUND_SECONDS = 0.03  # slower calls are repeated less often
 
-Call = Callable[[], jax.Array]
+Call = Callable[[], Any]  # returns what jax.block_until_ready can wait for
 
 
 class Timing(NamedTuple):
@@ -32,7 +32,7 @@ def _round(call: Call, count: int) -> float:
     start = time.perf_counter()
     for _ in range(count - 1):
         call()
-    call().block_until_ready()
+    jax.block_until_ready(call())
     return (time.perf_counter() - start) / count
 
 
@@ -52,7 +52,7 @@ def time_alternately(calls: Sequence[Call], rounds: int) -> list[Timing]:
         return [statistics.median(times) for times in samples]
 
     for call in calls:
-        call().block_until_ready()
+        jax.block_until_ready(call())
     affordable = (int(_LONGEST_ROUND_SECONDS / _round(call, 1)) for call in calls)
     counts = [min(max(count, 1), _CALLS_A_ROUND) for count in affordable]
     wall = medians(_round)

@@ -30,6 +30,7 @@ class Workload:
     beside_xla: bool = True  # XLA spends seconds tuning each product, too long for a sweep
     operation: str = "matmul"  # a key of bench.operations.OPERATIONS
     stack: int = 0  # for gather_matmul: the matrices that b, and a unless it is one row, has
+    groups: int = 0  # for ragged products
     real_a: bool = False  # though b is complex
     data: str | None = None  # "graded" along K over 2^80, or "infinite" in every other row of a
 
@@ -45,6 +46,7 @@ class Workload:
             f"{count} of" if self.batch > 1 else None,
             f"{self.m}x{self.n}" + (f"x{self.k}" if self.k else ""),
             f"from {self.stack}" if self.stack else None,
+            f"in {self.groups} groups" if self.groups else None,
             "A^T" if self.a_transposed else None,
             "B^T" if self.b_transposed else None,
             self.data,
@@ -57,6 +59,8 @@ class Workload:
         a = (self.k, self.m) if self.a_transposed else (self.m, self.k)
         b = (self.n, self.k) if self.b_transposed else (self.k, self.n)
         stack = (self.stack,) if self.stack else batch
+        if self.groups:
+            return a, (self.groups, *b)
         return (*(stack if self.m > 1 else batch), *a), (*stack, *b)
 
     @property
@@ -65,12 +69,18 @@ class Workload:
         results = {"gemm": 2, "to_complex": 4}.get(self.operation, 1)  # in the operands' type
         a, b = map(math.prod, self.operand_shapes)
         elements = (a / 2 if self.real_a else a) + (0 if self.operation == "gram" else b)
-        return int((elements + results * self.batch * self.m * self.n) * ELEMENTS[self.dtype].bytes)
+        elements += results * self.batch * self.m * self.n
+        return int(self._products * elements * ELEMENTS[self.dtype].bytes)
+
+    @property
+    def _products(self) -> int:
+        return 2 if self.operation == "ragged_gradients" else 1
 
     @property
     def operations(self) -> int:
         """Those that the result needs: half of a Gram product's, which XLA does not know."""
         each = (4 if self.real_a else 8) if self.dtype.startswith("complex") else 2
+        each *= self._products
         return (
             each * self.batch * self.m * self.n * self.k // (2 if self.operation == "gram" else 1)
         )
@@ -79,8 +89,9 @@ class Workload:
         """Small enough for the `host` loops, which stand in where there is no GPU."""
         m, n, k = (min(side, 64) for side in (self.m, self.n, self.k))
         batch, stack = min(self.batch, 16), min(self.stack, 4)
+        groups = min(self.groups, 4)
         return dataclasses.replace(
-            self, implementation="host", m=m, n=n, k=k, batch=batch, stack=stack
+            self, implementation="host", m=m, n=n, k=k, batch=batch, stack=stack, groups=groups
         )
 
 
@@ -189,6 +200,12 @@ FAMILIES: dict[str, list[Workload]] = {
         Workload(None, "bfloat16", 8192, 8192, 256, operation="gemm"),
         Workload(None, "float64", 8192, 8192, 128, operation="gemm"),
         Workload(None, "complex64", 3, 3, 3, 2**21, a_transposed=True, operation="gemm"),
+    ],
+    "ragged": [
+        Workload(None, "bfloat16", 16384, 14336, 4096, operation="ragged_dot", groups=8),
+        Workload(None, "bfloat16", 49152, 1408, 2048, operation="ragged_dot", groups=64),
+        Workload(None, "bfloat16", 49152, 1408, 2048, operation="ragged_gradients", groups=64),
+        Workload(None, "bfloat16", 1024, 768, 2048, operation="ragged_dot", groups=128),
     ],
     "indexed": [
         Workload(None, "float32", 32, 32, 32, 2**18, operation="gather_matmul", stack=4096),

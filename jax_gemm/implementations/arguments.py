@@ -22,7 +22,7 @@ def scaling_operands(problem: Problem) -> Pointers:
 
 def indices(problem: Problem) -> Pointers:
     if problem.indexing is None:
-        return Pointers((None, None, None))
+        return Pointers((None, None, problem.extra_positions[0] if problem.grouping else None))
     positions = (*problem.extra_positions, None)
     return Pointers(
         (positions[problem.position("a")], positions[problem.position("b")], positions[2])
@@ -34,7 +34,9 @@ def axis_words(axes: Iterable[Axis]) -> tuple[int, ...]:
 
 
 def tile_grid(problem: Problem, tile_m: int, tile_n: int) -> tuple[int, int]:
-    return ceil_div(problem.m.size, tile_m), ceil_div(problem.n.size, tile_n)
+    """Each group may add a row of tiles, as may the rows before and after all groups."""
+    spare = problem.groups + 2 if problem.groups_rows else 0
+    return ceil_div(problem.m.size, tile_m) + spare, ceil_div(problem.n.size, tile_n)
 
 
 def tile_count(problem: Problem, tile_m: int, tile_n: int) -> int:

@@ -1,4 +1,4 @@
-"""16-bit floats, 8-bit integers, bools and TF32 Gram products on Hopper's tensor cores."""
+"""16-bit floats, 8-bit integers, bools and some TF32 products on Hopper's tensor cores."""
 
 from jax_gemm.device import Device
 from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS
@@ -7,7 +7,7 @@ from jax_gemm.implementations import hopper_layout as layout
 from jax_gemm.implementations.hopper_tiling import BOX_SIDE, WARP_ROWS, Tiling, best_tiling
 from jax_gemm.implementations.source import kernel_source
 from jax_gemm.plan import Launch, Passes, Plan, Pointer, Words
-from jax_gemm.problem import Problem
+from jax_gemm.problem import Problem, ceil_div
 
 _REPACKED_BYTES_A_SECOND = 0.5e12
 
@@ -15,16 +15,22 @@ _REPACKED_BYTES_A_SECOND = 0.5e12
 def refusal(problem: Problem, device: Device) -> str | None:
     if cause := hopper_loop.refusal(device):
         return cause
-    # Other TF32 products are no faster than XLA's. These come out symmetric with no second pass.
-    is_tf32_gram = problem.gram and problem.dtype == "float32" and not problem.highest
-    if problem.dtype not in (*HALF_FLOATS, *BYTE_TYPES) and not is_tf32_gram:
+    if problem.dtype not in (*HALF_FLOATS, *BYTE_TYPES) and not _is_worth_tf32(problem):
         return f"it takes 16-bit floats, 8-bit integers and bools, not {problem.dtype}"
-    if problem.indexing:
-        return "it takes no indices"
+    if problem.sums_groups and (problem.dtype not in HALF_FLOATS or problem.k_size < 2 * BOX_SIDE):
+        return f"it sums ragged groups of 16-bit floats, with at least {2 * BOX_SIDE} rows in all"
+    if problem.sums_pairs and problem.pairs * ceil_div(problem.k_size, 32) > arguments.MAX_EXTENT:
+        return "its sums over pairs are too long"
     staged, _ = layout.stage(problem)
     if len(staged.batch) > layout.MAX_BATCH_AXES:
         return f"its batch does not reduce to {layout.MAX_BATCH_AXES} axes"
     return arguments.extent_refusal(staged, BOX_SIDE)
+
+
+def _is_worth_tf32(problem: Problem) -> bool:
+    """Dense products are no faster than XLA's, but a Gram product needs no second pass."""
+    is_special = problem.gram or problem.groups_rows
+    return is_special and problem.dtype == "float32" and not problem.highest
 
 
 def reads_in_place(problem: Problem, device: Device) -> bool:
@@ -32,6 +38,10 @@ def reads_in_place(problem: Problem, device: Device) -> bool:
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
+    if problem.grouping:
+        return _ragged_advantage(problem)
+    if problem.indexing and problem.dtype in HALF_FLOATS:
+        return _indexed_advantage(problem)
     if problem.gram and problem.dtype not in BYTE_TYPES:
         return _gram_advantage(problem)
     if problem.dtype in HALF_FLOATS:
@@ -41,13 +51,33 @@ def advantage(problem: Problem, device: Device) -> str | None:
             or _few_rows_advantage(problem)
         )
     staged, repacks = layout.stage(problem)
-    tiling = best_tiling(staged, device, layout.is_mappable(staged, "c"))
+    tiling = best_tiling(staged, device, layout.has_aligned_result(staged))
     copied = staging.copied_bytes(staged, repacks)
     seconds = (
         xla_speed.LAUNCH_SECONDS * (1 + len(repacks)) + tiling.cycles / hopper_loop.CYCLES_A_SECOND
     )
     if xla_speed.is_slower_than(seconds + copied / _REPACKED_BYTES_A_SECOND, problem, device):
         return "XLA does not use the tensor cores for these integer types"
+    return None
+
+
+def _ragged_advantage(problem: Problem) -> str | None:
+    copies_matrices = problem.groups_rows and problem.position("b") in layout.stage(problem)[1]
+    if copies_matrices and problem.m.size < 32 * problem.groups:
+        return None  # simt would have finished before the copy
+    return "XLA has no product for ragged groups"
+
+
+def _indexed_advantage(problem: Problem) -> str | None:
+    a, b, c = xla_speed.matrix_bytes(problem)
+    fills_boxes = min(a, b) >= 2048 or max(a, b) >= 16384
+    if problem.sums_pairs:  # each tile is one block's, however many pairs it has
+        tiles = arguments.tile_count(problem, BOX_SIDE, BOX_SIDE)
+        wins = tiles >= 32 and c >= 2048
+    else:
+        wins = xla_speed.gathers(problem) and fills_boxes
+    if wins and problem.pairs * (a + b) >= 2 << 20 and not layout.stage(problem)[1]:
+        return "XLA would first copy the chosen matrices"
     return None
 
 
@@ -97,7 +127,7 @@ def _unaligned_advantage(problem: Problem) -> str | None:
 
 def plan(problem: Problem, device: Device) -> Plan:
     problem, repacks = layout.stage(problem)
-    tiling = best_tiling(problem, device, layout.is_mappable(problem, "c"))
+    tiling = best_tiling(problem, device, layout.has_aligned_result(problem))
     call: Launch | Passes
     if tiling.splits == 1:
         call = launch(tiling, problem.position("c"))
@@ -119,15 +149,17 @@ def launch(tiling: Tiling, target: int) -> Launch:
         "kAlignedPairs": aligned and problem.n.size % 2 == 0 and problem.element_bytes("c") > 1,
     }
     preamble = f"#define ALIGNED_RESULT {int(aligned)}\n{hopper_loop.preamble(tiling)}"
+    operand_map = layout.window_map if problem.sums_groups else layout.tensor_map
     return hopper_loop.launch(
         tiling,
         kernel_source("hopper.cuh", problem, config, preamble),
         (
-            layout.tensor_map(problem, "a", BOX_SIDE),
-            layout.tensor_map(problem, "b", BOX_SIDE),
+            operand_map(problem, "a", BOX_SIDE),
+            operand_map(problem, "b", BOX_SIDE),
             *([result_map] if aligned else []),
             Pointer(target),
             Words((problem.m.size, problem.n.size, problem.m.c, *batch_strides)),
             arguments.scaling_operands(problem),
+            arguments.indices(problem),
         ),
     )

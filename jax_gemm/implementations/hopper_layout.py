@@ -52,12 +52,35 @@ def tensor_map(problem: Problem, buffer: Buffer, box_lines: int) -> TensorMap:
     return TensorMap(problem.position(buffer), size, _SWIZZLE_BYTES, sizes, strides, box, rounds)
 
 
+def window_map(problem: Problem, buffer: Buffer, lines: int) -> TensorMap:
+    """A map of any `lines` neighbouring lines, the first of which is its batch coordinate."""
+    whole = tensor_map(problem, buffer, lines)
+    (length, count, _, *others), (one, pitch, _, *unused) = whole.sizes, whole.strides
+    sizes = (length, lines, count - lines + 1, *others)
+    return whole._replace(sizes=sizes, strides=(one, pitch, pitch, *unused))
+
+
+def has_aligned_result(problem: Problem) -> bool:
+    whole_chunks = problem.n.size * problem.element_bytes("c") % _ALIGNMENT_BYTES == 0
+    return whole_chunks if problem.groups_rows else is_mappable(problem, "c")
+
+
+def _must_be_k_major(problem: Problem, buffer: Buffer) -> bool | None:
+    """A box must start on a whole chunk and a group starts anywhere, so groups cut across lines."""
+    if problem.sums_groups:
+        return False
+    is_free = problem.dtype in HALF_FLOATS and not (problem.groups_rows and buffer == "a")
+    return None if is_free else True
+
+
 def _is_usable(problem: Problem, buffer: Buffer) -> bool:
-    return problem.n.c <= 1 if buffer == "c" else is_mappable(problem, buffer)
+    if buffer == "c":
+        return problem.n.c <= 1
+    lies_right = _must_be_k_major(problem, buffer) in (None, is_k_major(problem, buffer))
+    return lies_right and is_mappable(problem, buffer)
 
 
 @functools.lru_cache(maxsize=16)
 def stage(problem: Problem) -> tuple[Problem, dict[int, Repack]]:
     """It has few enough batch axes, mappable operands and a result with contiguous rows."""
-    k_major = None if problem.dtype in HALF_FLOATS else True
-    return staging.stage(problem, _is_usable, lambda *_: k_major, MAX_BATCH_AXES)
+    return staging.stage(problem, _is_usable, _must_be_k_major, MAX_BATCH_AXES)

@@ -13,6 +13,7 @@ from jax_gemm.problem import Buffer
 CAPABILITY = 90  # exactly: later architectures dropped wgmma
 ARCHITECTURE = "sm_90a"
 CYCLES_A_SECOND = 1.7e9
+SKIPS = [True]
 _THREADS = 3 * 128
 
 
@@ -26,12 +27,15 @@ def config(tiling: Tiling) -> Fields:
     problem = tiling.problem
 
     def batch_mask(buffer: Buffer) -> int:
+        if problem.sums_groups:
+            return 1  # the window
         return sum(1 << bit for bit, axis in enumerate(problem.batch[::-1]) if axis.stride(buffer))
 
     return {
         "kTileM": tiling.tile_m,
         "kTileN": tiling.tile_n,
         "kPingPong": tiling.ping_pong,
+        "kSkips": SKIPS[0] and problem.groups_rows and not tiling.ping_pong,
         "kParts": tiling.parts,
         "kPartialSums": tiling.splits > 1,
         "kStages": tiling.stages,

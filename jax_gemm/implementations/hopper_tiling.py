@@ -73,7 +73,12 @@ class Tiling:
 
     @property
     def rows(self) -> int:
-        return ceil_div(self.problem.m.size, self.tile_m * self.cluster_m)
+        """With ragged groups, the number to expect: half of each one's last tile is idle."""
+        rows, height = self.problem.m.size, self.tile_m * self.cluster_m
+        if not self.problem.groups_rows:
+            return ceil_div(rows, height)
+        groups = min(self.problem.groups, rows)
+        return max(groups, ceil_div(rows, height) + groups // 2)
 
     @property
     def columns(self) -> int:
@@ -96,7 +101,10 @@ class Tiling:
 
     @property
     def k_blocks(self) -> int:
+        """For a sum over a ragged group, the number to expect."""
         depth_bytes = self.problem.k_size * self.problem.element_bytes("a")
+        if self.problem.sums_groups:
+            return depth_bytes // (_LINE_BYTES * self.problem.groups) + 1
         return ceil_div(depth_bytes, _LINE_BYTES * self.splits)
 
     @property
@@ -165,7 +173,8 @@ class Tiling:
         problem = self.problem
         idle = self.device.multiprocessors // (self.cluster_tiles * self.cluster)
         splits = min(idle, self.k_blocks // _LEAST_SPLIT_BLOCKS)
-        if splits < 2 or is_exact(problem.dtype) or len(problem.batch) == layout.MAX_BATCH_AXES:
+        has_no_axis = problem.grouping or len(problem.batch) == layout.MAX_BATCH_AXES
+        if splits < 2 or is_exact(problem.dtype) or has_no_axis:
             return None
         batch = (Axis(splits, 0, 0, problem.outputs), *problem.batch)
         partial = dataclasses.replace(partial_sums.unrounded(problem), batch=batch)

@@ -1,8 +1,8 @@
 """Plain loops in C++, so that a machine with no GPU can run the whole custom-call path."""
 
 from jax_gemm.device import Device
-from jax_gemm.plan import HostLoops, Plan
-from jax_gemm.problem import Problem
+from jax_gemm.plan import HostExtras, HostLoops, Plan
+from jax_gemm.problem import UNIT_AXIS, Problem
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -15,11 +15,15 @@ def advantage(problem: Problem, device: Device) -> str | None:
 
 def plan(problem: Problem, device: Device) -> Plan:
     kept, summed = problem.loop_nest()
-    loops = HostLoops(
-        tuple(kept),
-        tuple(summed),
-        problem.conjugated,
-        bool(problem.scaling),
-        bool(problem.indexing),
-    )
+    extras = HostExtras.SCALING if problem.scaling else HostExtras.NONE
+    if problem.indexing:
+        extras = HostExtras.INDICES
+    elif problem.groups_rows:
+        extras = HostExtras.GROUPED_ROWS
+        kept = [problem.m._replace(b=problem.batch[0].b), problem.n]
+    elif problem.sums_groups:
+        extras = HostExtras.GROUPED_SUMS
+        (rows,), summed = summed, [UNIT_AXIS]
+        kept = [problem.batch[0]._replace(a=rows.a, b=rows.b), problem.m, problem.n]
+    loops = HostLoops(tuple(kept), tuple(summed), problem.conjugated, extras)
     return Plan(loops, "plain loops on one thread")

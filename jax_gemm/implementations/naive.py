@@ -25,12 +25,11 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
-    if not problem.indexing or problem.indexing.sums_pairs or not device.is_measured:
+    if not (xla_speed.gathers(problem) and device.is_measured):
         return None
     volume = problem.m.size * problem.n.size * problem.k_size
     least, most = _WINNING_SIDES.get(problem.dtype, (1, 0))
-    enough = problem.pairs >= 4096 and not xla_speed.joins_pairs(problem)
-    if least**3 <= volume <= most**3 and problem.k_size <= 32 and enough:
+    if least**3 <= volume <= most**3 and problem.k_size <= 32 and problem.pairs >= 4096:
         return "XLA would first copy the chosen matrices, which are too small for tiles"
     return None
 

@@ -61,13 +61,18 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
+    if problem.grouping:
+        is_faster = _seconds(problem, device) < xla_speed.ragged_seconds(problem, device)
+        return "XLA has no product for ragged groups" if is_faster else None
     one_full_tile = all(
         24 <= side <= 32 for side in (problem.m.size, problem.n.size, problem.k_size)
     )
-    gathers = (
-        problem.indexing and not problem.indexing.sums_pairs and not xla_speed.joins_pairs(problem)
-    )
-    if gathers and one_full_tile and problem.pairs >= 4096 and device.is_measured:
+    if (
+        xla_speed.gathers(problem)
+        and one_full_tile
+        and problem.pairs >= 4096
+        and device.is_measured
+    ):
         return "XLA would first copy the chosen matrices"
     if not xla_speed.is_slower_than(_seconds(problem, device), problem, device):
         return None
@@ -83,9 +88,9 @@ def _seconds(problem: Problem, device: Device) -> float:
     at_once = tile.resident_blocks * device.multiprocessors
     waves = ceil_div(arguments.tile_count(problem, tile.m, tile.n), at_once)
     run, longer_run, sorting = problem.pairs / problem.batch_size, 0.0, 0.0
-    if problem.indexing and problem.indexing.sums_pairs:
+    if problem.sums_pairs:
         longer_run, sorting = 3 * math.sqrt(run), _SORT_SECONDS  # for random indices
-    fetches = (waves * run + longer_run) * (ceil_div(problem.k_size, tile.k) + 1)
+    fetches = (waves * run + longer_run) * (ceil_div(_depth(problem), tile.k) + 1)
     working = max(_padded_products(problem, device, tile) / rate, fetches * _FETCH_SECONDS)
     return xla_speed.LAUNCH_SECONDS + sorting + working
 
@@ -102,10 +107,15 @@ def plain_tile(problem: Problem, device: Device) -> Tile:
     return best_tile(problem, device, usable)
 
 
+def _depth(problem: Problem) -> int:
+    """Of one product, on average."""
+    return ceil_div(problem.k_size, problem.groups if problem.sums_groups else 1)
+
+
 def _padded_products(problem: Problem, device: Device, tile: Tile) -> float:
     """The multiplications of the busiest multiprocessor, over the tile's efficiency."""
     tiles = arguments.tile_count(problem, tile.m, tile.n)
-    depth = round_up(problem.k_size, tile.k) * problem.pairs / problem.batch_size
+    depth = round_up(_depth(problem), tile.k) * problem.pairs / problem.batch_size
     # It takes a warp for each of its four schedulers to keep a multiprocessor busy.
     rounds = max(ceil_div(tiles, device.multiprocessors), 128 / tile.threads)
     return rounds * tile.m * tile.n * depth / tile.efficiency
@@ -117,7 +127,8 @@ def best_tile(problem: Problem, device: Device, tiles: Sequence[Tile]) -> Tile:
 
 def _vector(problem: Problem, buffer: Buffer, along: Axis, widest: int) -> int:
     """The most neighbours that are always aligned, and wholly inside or outside the matrix."""
-    if along.stride(buffer) != 1:
+    ragged = problem.m if problem.groups_rows else problem.k[0] if problem.sums_groups else None
+    if along.stride(buffer) != 1 or along == ragged:
         return 1
     others = (axis.stride(buffer) for axis in problem.axes if axis != along and axis.size > 1)
     return math.gcd(widest, along.size, *others)

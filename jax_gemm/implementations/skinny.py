@@ -2,7 +2,7 @@
 
 from jax_gemm.device import Device, gpu_refusal
 from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, FLOATS, HALF_FLOATS, REAL_PARTS
-from jax_gemm.implementations import arguments, hopper, occupancy, partial_sums
+from jax_gemm.implementations import arguments, hopper, occupancy, partial_sums, xla_speed
 from jax_gemm.implementations.skinny_box import ROLES_OF, Box
 from jax_gemm.implementations.skinny_threads import Division, divide
 from jax_gemm.implementations.skinny_tile import (
@@ -31,8 +31,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return cause
     if problem.dtype not in FLOATS:
         return f"it takes real and complex floats, not {problem.dtype}"
-    if problem.indexing:
-        return "it takes no indices"
+    if problem.sums_pairs:
+        return "it does not sum pairs"
     problem = with_few_rows(problem)
     if (rows := total_size(rows_of(problem))) > MAX_ROWS:
         return f"it needs M or N to be at most {MAX_ROWS}, and the smaller is {rows}"
@@ -61,11 +61,15 @@ def suits(problem: Problem, device: Device) -> bool:
     if takes_tensor_cores(problem):
         return m <= 64
     is_double = problem.dtype in ("float64", "complex128")
-    return m <= 32 and problem.real_products * (2 if is_double else 1) <= 6 * problem.bytes
+    return m <= 32 and problem.real_products * (2 if is_double else 1) <= 6 * problem.streamed_bytes
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
     m, n, k = _sizes(problem)
+    if problem.indexing:
+        copied = problem.pairs * n * k * problem.element_bytes("b")
+        wins = xla_speed.gathers(problem) and copied >= 2 << 20
+        return "XLA would first copy the chosen matrices" if wins else None
     # XLA runs a product with a vector at the speed of memory, fused with its neighbours.
     if min(m, k) == 1 or problem.bytes < 2 << 20:
         return None
@@ -94,7 +98,7 @@ def _splits(tile: Tile, device: Device) -> int:
     """The blocks that share each sum: enough to fill the GPU, if partial results are small."""
     partial_bytes = tile.problem.outputs * sum_bytes(tile.problem)
     filling = _WAVE_BLOCKS * device.multiprocessors // tile.count
-    return max(1, min(filling, tile.steps // 4, tile.problem.bytes // (8 * partial_bytes)))
+    return max(1, min(filling, tile.steps // 4, tile.problem.streamed_bytes // (8 * partial_bytes)))
 
 
 def plan_tile(tile: Tile, device: Device, splits: int) -> Plan:
@@ -141,7 +145,7 @@ def _product(division: Division, device: Device, splits: int) -> Launch:
         "kStages": stages,
         "kSharedBytes": shared_bytes,
         "kUnroll": 4 if tile.tensor_cores else max(1, 128 // (division.sums * k.run)),
-        "kOuterAxes": len(tile.outer),
+        "kBatchAxes": len(tile.outer),
         "kOuterSummedAxes": len(outer_summed),
         "M": m.config(),
         "N": n.config(),
@@ -166,6 +170,7 @@ def _product(division: Division, device: Device, splits: int) -> Launch:
             *arguments.matrix_pointers(problem)[:2],
             Pointer(target),
             arguments.scaling_operands(stored),
+            arguments.indices(problem),
             Words(loops),
         ),
         blocks=tile.count * splits,

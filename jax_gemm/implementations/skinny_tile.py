@@ -49,7 +49,7 @@ def sum_bytes(problem: Problem) -> int:
 
 def takes_tensor_cores(problem: Problem) -> bool:
     """For 16-bit floats that need them, if their contiguous axes fill much of a tile."""
-    if problem.dtype not in HALF_FLOATS or problem.real_products <= 2.2 * problem.bytes:
+    if problem.dtype not in HALF_FLOATS or problem.real_products <= 2.2 * problem.streamed_bytes:
         return False
     longest = (max(axes, default=UNIT_AXIS).size for axes in (rows_of(problem), problem.k))
     sides = [axis for axis in problem.axes if 1 in (axis.a, axis.b)]
@@ -116,6 +116,8 @@ class Tile:
     @property
     def outer(self) -> list[Axis]:
         """The result's axes that are in no tile, outermost first."""
+        if self.problem.indexing:
+            return list(self.problem.batch_loops)
         batch = [axis for axis in self.problem.batch if bool(axis.a) == bool(axis.b)]
         axes = [*batch, *self.roles[0].outer, *self.roles[1].outer]
         return sorted(axes, key=lambda axis: -axis.c) or [UNIT_AXIS]

@@ -32,7 +32,9 @@ def kernel_source(header: str, problem: Problem, config: Fields, preamble: str =
         "kScaled": bool(problem.scaling),
         "kHasAddend": bool(problem.scaling and problem.scaling.has_addend),
         "kIndexed": bool(problem.indexing),
-        "kSumsPairs": bool(problem.indexing and problem.indexing.sums_pairs),
+        "kSumsPairs": problem.sums_pairs,
+        "kGroupsRows": problem.groups_rows,
+        "kSumsGroups": problem.sums_groups,
     }
     return configured(header, {**common, **config}, preamble)
 

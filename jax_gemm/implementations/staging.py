@@ -44,7 +44,9 @@ def stage(
             problem, repacks[problem.position(buffer)] = _repack(problem, buffer, k_major)
 
     (merged_k,) = merge_axes(problem.k) or problem.k
-    batch_axes = problem.batch if problem.indexing else tuple(merge_axes(problem.batch))
+    batch_axes = (
+        problem.batch if problem.indexing or problem.grouping else tuple(merge_axes(problem.batch))
+    )
     return dataclasses.replace(problem, batch=batch_axes, k=(merged_k,)), repacks
 
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import itertools
+import math
 
 from jax_gemm.device import Device, gpu_refusal
-from jax_gemm.implementations import arguments
+from jax_gemm.implementations import arguments, xla_speed
 from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.implementations.tiny_cost import THREADS, Tiling
 from jax_gemm.implementations.tiny_runs import runs_of
@@ -33,6 +34,8 @@ def as_small_matrices(problem: Problem) -> Problem:
 
     vmap over one operand makes a tall matrix rather than a batch, so that is cut up again.
     """
+    if problem.indexing:
+        return problem.with_plain_batch().with_row_major_result()
     problem = _innermost(problem)
     (m_outer, m), (n_outer, n) = _cut(problem.m), _cut(problem.n)
     batch = sorted([*problem.batch, *m_outer, *n_outer], key=lambda axis: -axis.c)
@@ -54,8 +57,10 @@ def _cut(axis: Axis) -> tuple[list[Axis], Axis]:
 def refusal(problem: Problem, device: Device) -> str | None:
     if cause := gpu_refusal(device):
         return cause
-    if problem.indexing:
-        return "it takes no indices"
+    if problem.sums_pairs:
+        return "it does not sum pairs"
+    if problem.indexing and (side := max(problem.m.size, problem.n.size)) > MAX_SIDE:
+        return f"it takes matrices up to {MAX_SIDE}x{MAX_SIDE}, and one has a side of {side}"
     if problem.k_size > MAX_SIDE:
         return f"it takes matrices up to {MAX_SIDE}x{MAX_SIDE}, and K is {problem.k_size}"
     if as_small_matrices(problem).batch_size > MAX_BLOCKS:
@@ -64,6 +69,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
+    if problem.indexing:
+        return _indexed_advantage(problem, device)
     whole, small = _innermost(problem), as_small_matrices(problem)
     m, n, k = whole.m.size, whole.n.size, whole.k_size
     # XLA runs products with a vector at the speed of memory, fused with their neighbours.
@@ -86,6 +93,16 @@ def advantage(problem: Problem, device: Device) -> str | None:
     if not (wins and enough_work):
         return None
     return "many small matrices, which XLA runs well below the speed of memory"
+
+
+def _indexed_advantage(problem: Problem, device: Device) -> str | None:
+    """XLA fuses its gathers into the very smallest products, and into those with a vector."""
+    sides = (problem.m.size, problem.n.size, problem.k_size)
+    least = 7 if problem.dtype == "float32" else 4 if problem.element_bytes("a") <= 4 else 2
+    is_large = min(sides) > 1 and math.prod(sides) >= least**3 and problem.pairs >= 4096
+    if xla_speed.gathers(problem) and is_large and device.is_measured:
+        return "XLA would first copy the chosen matrices"
+    return None
 
 
 def _largest_winning_side(problem: Problem, device: Device) -> int:
@@ -124,6 +141,7 @@ def plan_tiling(problem: Problem, device: Device, tiling: Tiling, matrices: int)
     pointers: tuple[Argument, ...] = (
         *arguments.matrix_pointers(problem),
         arguments.scaling_operands(problem),
+        arguments.indices(problem),
     )
     launch = Launch(
         Kernel(kernel_source("tiny.cuh", problem, config), f"sm_{device.capability}"),

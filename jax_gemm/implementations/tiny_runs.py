@@ -29,6 +29,7 @@ class Run:
     outer_major: bool  # a line has one value of `outer`
     shared: bool
     dense: bool
+    indexed: bool
     pad_every: int = 0  # lines
 
     @classmethod
@@ -40,16 +41,19 @@ class Run:
         shared = not any(axis.stride(buffer) for axis in problem.batch)
         batch = () if shared else problem.batch
         whole = walk([*batch, *line, *element], buffer)
+        indexed = bool(problem.indexing) and buffer != "c" and not shared
+        steps = [(x.size, x.stride(buffer)) for x in batch] if indexed else walk(batch, buffer)
         return cls(
             element_bytes=problem.element_bytes(buffer),
-            batch_walk=tuple(walk(batch, buffer)),
+            batch_walk=tuple(steps),
             line_walk=tuple(walk(line, buffer)),
             element_walk=tuple(walk(element, buffer)),
             lines=total_size(line),
             length=total_size(element),
             outer_major=outer_major,
             shared=shared,
-            dense=[stride for _, stride in whole] in ([], [1]),
+            dense=not indexed and [stride for _, stride in whole] in ([], [1]),
+            indexed=indexed,
         )
 
     @property
@@ -130,6 +134,7 @@ class Run:
         }
         if not self.dense:
             fields["kBatchInnermost"] = self.batch_innermost
+            fields["kIndexed"] = self.indexed
             fields["Batch"] = _axes_type(self.batch_walk)
             fields["Line"] = _axes_type(self.line_walk)
             fields["Element"] = _axes_type(self.element_walk)

@@ -12,7 +12,7 @@ from jax_gemm.lowering import route
 from jax_gemm.lowering.arithmetic import Arithmetic
 from jax_gemm.lowering.views import view_of
 from jax_gemm.planner import Request
-from jax_gemm.problem import UNIT_AXIS, Axis, Indexing, Problem
+from jax_gemm.problem import Axis, Indexing, Problem, or_unit
 
 
 def position_read(index: jax.Array) -> jax.Array:
@@ -37,14 +37,8 @@ def lower_indexed(
         views = [view_of(operands[0], lhs.shape, ()), view_of(operands[1], rhs.shape, ())]
         (a_matrix, a_row, a_k), (b_matrix, b_k, b_column) = (view.strides for view in views)
         count, rows, columns = out.shape
-        m, n, k = (
-            axis if axis.size > 1 else UNIT_AXIS
-            for axis in (
-                Axis(rows, a_row, 0, columns),
-                Axis(columns, 0, b_column, 1),
-                Axis(lhs.shape[2], a_k, b_k, 0),
-            )
-        )
+        m, n = or_unit(Axis(rows, a_row, 0, columns)), or_unit(Axis(columns, 0, b_column, 1))
+        k = or_unit(Axis(lhs.shape[2], a_k, b_k, 0))
         batch = (
             Axis(lhs.shape[0], a_matrix, 0, 0),
             Axis(rhs.shape[0], 0, b_matrix, 0),

@@ -9,8 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm import _compat, planner
 from jax_gemm.ops import operands
+from jax_gemm.ops.bilinear import Product
 from jax_gemm.ops.eager import jit_when_eager
-from jax_gemm.ops.indexed_primitive import Product, indexed_product, shifted
+from jax_gemm.ops.indexed_primitive import indexed_product, shifted
 from jax_gemm.ops.matmul import matmul
 from jax_gemm.ops.twin import frozen
 
@@ -56,15 +57,7 @@ def gather_matmul(
 
 def _checked_index(name: str, stack: Any, index: Any) -> Any:
     label = _INDEX_NAMES[name]
-    if isinstance(index, list | int):
-        leaves = jax.tree.leaves(index)
-        module = jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) else np
-        index = module.asarray(index, None if leaves else np.int32)
-    index = operands.as_array(_NAME, label, index)
-    if not jnp.issubdtype(jnp.result_type(index), jnp.integer):
-        raise TypeError(
-            f"{_NAME}: {label} has the type {jnp.result_type(index)}, but must be integers."
-        )
+    index = operands.as_integers(_NAME, label, index)
     if np.ndim(stack) < 3:
         raise ValueError(
             f"{_NAME}: {name} has the shape {np.shape(stack)}, but {label} needs a stack of "
@@ -72,19 +65,11 @@ def _checked_index(name: str, stack: Any, index: Any) -> Any:
         )
     if stack.shape[0] == 0 and index.size != 0:
         raise IndexError(f"{_NAME}: {name} has no matrices for {label} to choose from.")
-    if isinstance(index, np.ndarray | np.generic) and index.dtype.itemsize == 8:
-        return _as_int32(np, index)  # without x64, JAX would drop the upper half
     return index
 
 
-def _as_int32(module: Any, index: Any) -> Any:
-    """Saturates, so that what was out of range stays so."""
-    own, wanted = jnp.iinfo(index.dtype), jnp.iinfo(np.int32)
-    return module.clip(index, max(own.min, wanted.min), min(own.max, wanted.max)).astype(np.int32)
-
-
 def _normalised(index: jax.Array, length: int) -> jax.Array:
-    index = _as_int32(jnp, jnp.asarray(index))
+    index = operands.as_int32(jnp.asarray(index))
     index = jnp.where(index < 0, index + length, index)
     clamped = jnp.clip(index, 0, length - 1)
     return jnp.where(index == clamped, index, ~clamped)

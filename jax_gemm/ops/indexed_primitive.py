@@ -7,11 +7,10 @@ of the nearest one in range: as in JAX, reading clamps it and writing drops it.
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad
@@ -19,21 +18,12 @@ from jax.interpreters import ad
 from jax_gemm import _compat
 from jax_gemm.lowering.arithmetic import convert, sum_type
 from jax_gemm.lowering.indexed import lower_indexed, position_read
+from jax_gemm.ops.bilinear import Product, define_jvp, require_xla
 from jax_gemm.ops.rules import define_rules
-from jax_gemm.planner import Request
 
 indexed_p = core.Primitive("jax_gemm_gather_matmul")
 
 _MAX_MATRICES = 2**31 - 2  # indices are int32
-
-
-class Product(NamedTuple):
-    dtype: np.dtype
-    precision: Any
-    request: Request
-
-    def derived(self) -> "Product":
-        return self._replace(request=self.request._replace(derived=True))
 
 
 def indexed_product(
@@ -59,7 +49,7 @@ def _meaning(
     a: Any, b: Any, *indices: Any, product: Product, indexed: str, count: int
 ) -> jax.Array:
     given = dict(zip(indexed, indices, strict=True))
-    options = {"precision": product.precision, "preferred_element_type": product.dtype}
+    options = product.options
     pairs, rows, columns = indices[0].shape[0], a.shape[1], b.shape[2]
     if pairs == 0:
         return jnp.zeros((count, rows, columns), product.dtype)
@@ -101,7 +91,7 @@ def _batch(
     """Lays the mapped stacks end to end, and moves each one's indices to where it now starts."""
     product, indexed, count = params["product"], params["indexed"], params["count"]
     if _compat.any_split(operands):
-        require_xla(product.request)
+        require_xla("gather_matmul", product.request)
         return jax.vmap(functools.partial(_meaning, **params), tuple(axes))(*operands), 0
 
     size = axis_data.size
@@ -124,25 +114,6 @@ def _batch(
     return result.reshape(size, count, *result.shape[1:]), 0
 
 
-def require_xla(request: Request) -> None:
-    if request.name not in (None, "xla"):
-        raise ValueError(
-            f"gather_matmul: implementation {request.name!r} cannot run on sharded operands, which "
-            "a custom call would gather; use jax.shard_map. These can: 'xla'."
-        )
-
-
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    a, b, *indices = primals
-    derived = {**params, "product": params["product"].derived()}
-    parts = [
-        indexed_p.bind(*factors, *indices, **derived)
-        for tangent, factors in ((tangents[0], (tangents[0], b)), (tangents[1], (a, tangents[1])))
-        if not isinstance(tangent, ad.Zero)
-    ]
-    return indexed_p.bind(*primals, **params), functools.reduce(lax.add, parts)
-
-
 def _transpose(
     cotangent: Any, a: Any, b: Any, *indices: Any, product: Product, indexed: str, count: int
 ) -> list[Any]:
@@ -162,4 +133,4 @@ def _transpose(
 define_rules(
     indexed_p, abstract_eval=_abstract_eval, batch=_batch, transpose=_transpose, lower=_lower
 )
-ad.primitive_jvps[indexed_p] = _jvp
+define_jvp(indexed_p)

@@ -24,6 +24,28 @@ def as_array(operation: str, name: str, value: Any) -> Any:
     raise TypeError(f"{operation}: {name} is a {type(value).__name__}, not an array.")
 
 
+def as_integers(operation: str, name: str, value: Any) -> Any:
+    """The same for indices and sizes, which may also be lists."""
+    if isinstance(value, list | int):
+        leaves = jax.tree.leaves(value)
+        module = jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) else np
+        value = module.asarray(value, None if leaves else np.int32)
+    value = as_array(operation, name, value)
+    if not jnp.issubdtype(jnp.result_type(value), jnp.integer):
+        raise TypeError(
+            f"{operation}: {name} has the type {jnp.result_type(value)}, but must be integers."
+        )
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.itemsize == 8:
+        return as_int32(value, np)  # without x64, JAX would drop the upper half
+    return value
+
+
+def as_int32(value: Any, module: Any = jnp) -> Any:
+    """Saturates, so that what was out of range stays so."""
+    own, wanted = jnp.iinfo(value.dtype), jnp.iinfo(np.int32)
+    return module.clip(value, max(own.min, wanted.min), min(own.max, wanted.max)).astype(np.int32)
+
+
 def check_matrices(operation: str, **operands: Any) -> None:
     for name, operand in operands.items():
         if np.ndim(operand) < 2:

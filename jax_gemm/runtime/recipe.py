@@ -87,7 +87,7 @@ def encode_host_loops(loops: HostLoops) -> bytes:
     return _pack(
         _HOST_VERSION,
         *loops.conjugated,
-        loops.scaled + 2 * loops.indexed,
+        loops.extras,
         len(loops.kept),
         *itertools.chain(*loops.kept),
         len(loops.summed),

@@ -29,7 +29,8 @@ Offsets locate(const Axis* axes, Index index) {
 }
 
 // Pair i multiplies matrix a[i] by matrix b[i], all in range. Matrix j of the result is pair j, or
-// with `starts` the sum of the pairs from starts[j] up to starts[j + 1]. Null where absent.
+// with `starts` the sum of the pairs from starts[j] up to starts[j + 1]. A ragged product has
+// only `starts`, which rise and count rows. Null where absent.
 struct Indices {
   const int* a;
   const int* b;

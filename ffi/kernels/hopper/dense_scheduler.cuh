@@ -15,14 +15,38 @@ struct DenseGrid {
   i64 batch_sizes[kMaxBatchAxes];  // innermost first
 };
 
+struct Place {
+  u32 row, column;
+};
+
 // Tiles go down the columns of a band of rows, so those in flight together form a near-square
-// patch and share their operands in L2. With Config::kGram, those above the diagonal are left out.
+// patch and share their operands in L2.
+inline Place place_in_bands(u32 within, u32 rows, u32 columns, u32 band_rows) {
+  const u32 band = within / (band_rows * columns);
+  const u32 in_band = within % (band_rows * columns);
+  const u32 height = min(band_rows, rows - band * band_rows);
+  // Every other band runs backwards, and starts on the columns that are still cached.
+  const u32 column = band % 2 ? columns - 1 - in_band / height : in_band / height;
+  return {band * band_rows + in_band % height, column};
+}
+
+// Puts `tile` on this block's part of a cluster tile.
+template <class Config>
+void move_to(Place place, Tile& tile) {
+  const u32 rank = Geometry<Config>::cluster_rank();
+  tile.row = (place.row * Config::kClusterM + rank % Config::kClusterM) * Config::kTileM;
+  tile.column = (place.column * Config::kClusterN + rank % Config::kClusterN) * Config::kTileN;
+}
+
+// With Config::kGram, the tiles above the diagonal are left out.
 // With kPartialSums, the outermost batch axis counts the parts of each sum.
 template <class Config>
 class DenseScheduler {
   using Shape = Geometry<Config>;
 
  public:
+  static constexpr bool kByWarp = false;
+
   explicit DenseScheduler(const DenseGrid& grid)
       : grid_(grid), index_(blockIdx.x / Shape::kClusterSize) {}
 
@@ -41,10 +65,10 @@ class DenseScheduler {
       }
     }
 
-    const auto [row, column] = Config::kGram ? in_triangle(within) : in_rectangle(within);
-    const u32 rank = Shape::cluster_rank();
-    tile.row = (row * Config::kClusterM + rank % Config::kClusterM) * Config::kTileM;
-    tile.column = (column * Config::kClusterN + rank % Config::kClusterN) * Config::kTileN;
+    move_to<Config>(Config::kGram
+                        ? in_triangle(within)
+                        : place_in_bands(within, grid_.rows, grid_.columns, grid_.band_rows),
+                    tile);
     tile.k_blocks = grid_.k_blocks;
     tile.first_k_block = 0;
     if constexpr (Config::kPartialSums)
@@ -54,20 +78,6 @@ class DenseScheduler {
   }
 
  private:
-  struct Place {
-    u32 row, column;
-  };
-
-  Place in_rectangle(u32 within) const {
-    const u32 rows = grid_.rows, columns = grid_.columns, band_rows = grid_.band_rows;
-    const u32 band = within / (band_rows * columns);
-    const u32 in_band = within % (band_rows * columns);
-    const u32 height = min(band_rows, rows - band * band_rows);
-    // Every other band runs backwards, and starts on the columns that are still cached.
-    const u32 column = band % 2 ? columns - 1 - in_band / height : in_band / height;
-    return {band * band_rows + in_band % height, column};
-  }
-
   // Columns differ in height here, so this walks on from the column of the last tile.
   Place in_triangle(u32 within) {
     constexpr u32 kHeight = Config::kTileM * Config::kClusterM;

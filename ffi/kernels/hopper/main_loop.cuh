@@ -4,6 +4,7 @@
 //
 //   Scheduler  bool next(Tile&)  this block's next tile. The blocks of a cluster must get as many
 //                                tiles as each other, and equal k_blocks of at least 1.
+//              kByWarp           whether `next` needs a whole warp
 //   Loader     prefetch()
 //              load(tile, k_block, a_boxes, b_boxes, full)  fills one stage, completing `full`
 //   Epilogue   kWarpBytes        the shared memory that each consumer warp needs
@@ -21,13 +22,16 @@ namespace jax_gemm {
 
 template <class Config, class Scheduler, class Loader>
 void produce(Pipeline<Config> pipeline, Scheduler scheduler, const Loader& loader) {
+  const bool loads = elect_one();
+  if (!Scheduler::kByWarp && !loads) return;
   for (Tile tile; scheduler.next(tile);) {
-    for (int k_block = 0; k_block < tile.k_blocks; ++k_block, pipeline.advance()) {
+    for (int k_block = 0; loads && k_block < tile.k_blocks; ++k_block, pipeline.advance()) {
       Barrier& full = pipeline.acquire();
       loader.load(tile, tile.first_k_block + k_block, pipeline.a_boxes(), pipeline.b_boxes(), full);
     }
+    if constexpr (Scheduler::kByWarp) __syncwarp();
   }
-  if constexpr (Geometry<Config>::kClusterSize > 1) pipeline.drain();
+  if (Geometry<Config>::kClusterSize > 1 && loads) pipeline.drain();
 }
 
 template <class Config, class Scheduler, class Epilogue>
@@ -42,6 +46,12 @@ void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, 
     if (Config::kPingPong && number % kConsumers != consumer) {
       pipeline.skip(tile.k_blocks);
       continue;
+    }
+    if constexpr (Config::kSkips) {
+      if (tile.row + first_slab * kSlabRows >= tile.end) {
+        pipeline.pass_over(tile.k_blocks);
+        continue;
+      }
     }
     const auto row = [&](int slab) {
       return tile.row + (first_slab + slab) * kSlabRows + warp % 4 * kWarpRows;
@@ -84,7 +94,7 @@ void run_main_loop(const Scheduler& scheduler, const Loader& loader, const Epilo
   // Three warpgroups start with 168 registers a thread, and the producer needs few of its own.
   if (warp < 4) {
     shrink_registers<40>();
-    if (warp == 0 && elect_one()) produce(pipeline, scheduler, loader);
+    if (warp == 0) produce(pipeline, scheduler, loader);
   } else {
     grow_registers<232>();
     consume(pipeline, scheduler, epilogue, warp - 4, storage.scratch[warp - 4]);

@@ -40,6 +40,7 @@ struct Tile {
   int row, column;
   BatchIndex batch;
   int first_k_block, k_blocks;
+  int first, end;  // the rows of its group, or the pairs that it sums, if the device chooses them
 };
 
 template <class Config>

@@ -19,16 +19,17 @@ struct TmaLoader {
   }
 
   void load(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full) const {
-    load_from(tile, k_block, a_boxes, b_boxes, full, tile.batch, tile.batch);
+    load_from(tile, k_block * Geometry<Config>::kBlockDepth, a_boxes, b_boxes, full, tile.batch,
+              tile.batch);
   }
 
-  void load_from(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full,
+  void load_from(const Tile& tile, int k, u32 a_boxes, u32 b_boxes, Barrier& full,
                  BatchIndex a_batch, BatchIndex b_batch) const {
     using Shape = Geometry<Config>;
     load_operand<Shape::kABoxes, Config::kAKMajor, Config::kClusterN, Config::kABatchMask>(
-        a, a_boxes, full, tile.row, k_block * Shape::kBlockDepth, a_batch);
+        a, a_boxes, full, tile.row, k, a_batch);
     load_operand<Shape::kBBoxes, Config::kBKMajor, Config::kClusterM, Config::kBBatchMask>(
-        b, b_boxes, full, tile.column, k_block * Shape::kBlockDepth, b_batch);
+        b, b_boxes, full, tile.column, k, b_batch);
   }
 
  private:

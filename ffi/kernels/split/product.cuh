@@ -33,6 +33,7 @@ struct SplitLayout {
 using Strips = StripMap<Config::kGram>;
 
 struct SplitScheduler {
+  static constexpr bool kByWarp = false;
   DenseScheduler<Config> every_tile;
   Strips strips;
 
@@ -47,8 +48,9 @@ struct SplitScheduler {
   bool is_left_to_cluster(const Tile& tile) const {
     constexpr int kRows = Config::kTileM * Config::kClusterM;
     constexpr int kColumns = Config::kTileN * Config::kClusterN;
-    return strips.any_takes<kRows, kColumns>(
-        Route::kSlow, tile.batch.at[0], tile.row / kRows * kRows, tile.column / kColumns * kColumns);
+    return strips.any_takes<kRows, kColumns>(Route::kSlow, tile.batch.at[0],
+                                             tile.row / kRows * kRows,
+                                             tile.column / kColumns * kColumns);
   }
 };
 
@@ -61,7 +63,7 @@ struct PartsLoader : TmaLoader<Config> {
 #pragma unroll
     for (int part = 0; part < Config::kParts; ++part) {
       const u32 offset = part * Geometry<Config>::kPartBytes;
-      load_from(tile, k_block, a_boxes + offset, b_boxes + offset, full,
+      load_from(tile, k_block * kBoxSide, a_boxes + offset, b_boxes + offset, full,
                 {part, static_cast<int>(matrices.a)}, {part, static_cast<int>(matrices.b)});
     }
   }

@@ -14,7 +14,8 @@ namespace jax_gemm {
 //   kShared    one matrix serves the whole batch.
 //   kDense     the matrices lie back to back in global memory, and move as 16-byte chunks.
 // Otherwise Batch, Line and Element give the strides, kVector elements move at a time, and
-// neighbouring threads take neighbouring matrices if kBatchInnermost.
+// neighbouring threads take neighbouring matrices if kBatchInnermost. With kIndexed, indices say
+// which matrices the run has.
 template <class T, class Layout, int kMatrices, int kThreads>
 class Run {
  public:
@@ -31,7 +32,7 @@ class Run {
            line * Layout::kLength + position;
   }
 
-  void start_load(const T* global) const {
+  void start_load(const T* global, const int* indices = nullptr) const {
     if constexpr (Layout::kDense) {
       const u8* source = reinterpret_cast<const u8*>(global + first_ * kElements) - lead_bytes();
       // The chunks at either end reach into the neighbouring runs, but must not leave the buffer.
@@ -45,8 +46,12 @@ class Run {
                    reinterpret_cast<const T*>(source + tail));
       }
     } else {
-      for_each_vector([&](Moved* shared, i64 offset) {
-        copy_async(shared, reinterpret_cast<const Moved*>(global + offset));
+      for_each_vector(indices, [&](Moved* shared, i64 offset) {
+        if constexpr (Layout::kIndexed && sizeof(Moved) == kChunkBytes) {
+          copy_chunk_async(shared, global + offset);
+        } else {
+          copy_async(shared, reinterpret_cast<const Moved*>(global + offset));
+        }
       });
     }
   }
@@ -61,7 +66,7 @@ class Run {
       });
       if constexpr (!kWholeChunks) store_edges(global + first_ * kElements);
     } else {
-      for_each_vector([&](const Moved* shared, i64 offset) {
+      for_each_vector(nullptr, [&](const Moved* shared, i64 offset) {
         *reinterpret_cast<Moved*>(global + offset) = *shared;
       });
     }
@@ -124,7 +129,7 @@ class Run {
   }
 
   template <class Visit>
-  void for_each_vector(Visit visit) const {
+  void for_each_vector(const int* indices, Visit visit) const {
     constexpr u32 kPerLine = Layout::kLength / Layout::kVector;
     constexpr u32 kPerMatrix = Layout::kLines * kPerLine;
 #pragma unroll 4
@@ -134,8 +139,9 @@ class Run {
       const u32 line = within / kPerLine;
       const u32 position = within % kPerLine * Layout::kVector;
       if (matrix < count_) {
+        const u64 number = Layout::kIndexed ? indices[first_ + matrix] : first_ + matrix;
         visit(reinterpret_cast<Moved*>(at(matrix, line, position)),
-              Layout::Batch::offset(first_ + matrix) + Layout::Line::offset(line) +
+              Layout::Batch::offset(number) + Layout::Line::offset(line) +
                   Layout::Element::offset(position));
       }
     }

@@ -1,0 +1,67 @@
+// Products whose terms are chosen on the device: by indices, or as the rows of a group.
+#pragma once
+
+#include "common/batch.cuh"
+#include "hopper/dense_scheduler.cuh"
+#include "hopper/tma_loader.cuh"
+
+namespace jax_gemm {
+
+// Matrix j of the result sums the pairs, or the rows, from starts[j] up to starts[j + 1]. An empty
+// sum takes one block, which the loaders fill with zeros. The first batch axis is the result's.
+template <class Config>
+struct RunScheduler {
+  static constexpr bool kByWarp = false;
+  DenseScheduler<Config> every_tile;
+  const int* starts;
+
+  bool next(Tile& tile) {
+    if (!every_tile.next(tile)) return false;
+    const int matrix = tile.batch.at[0];
+    const bool has_runs = Config::kSumsPairs || Config::kSumsGroups;
+    tile.first = has_runs ? __ldg(starts + matrix) : matrix;
+    tile.end = has_runs ? __ldg(starts + matrix + 1) : matrix + 1;
+    const int terms = tile.end - tile.first;
+    tile.k_blocks = max(Config::kIndexed ? terms * tile.k_blocks : ceil_div(terms, kBoxSide), 1);
+    return true;
+  }
+};
+
+template <class Config>
+struct PairLoader : TmaLoader<Config> {
+  const Indices& indices;
+  const DenseGrid& grid;
+
+  void load(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full) const {
+    int pair = tile.first, a = 0, b = 0;
+    if constexpr (Config::kSumsPairs) {
+      const int pair_blocks = grid.k_blocks;
+      pair += k_block / pair_blocks;
+      k_block = pair < tile.end ? k_block % pair_blocks : pair_blocks;  // past the edge is zero
+    }
+    if (pair < tile.end) {
+      a = __ldg(indices.a + pair);
+      b = __ldg(indices.b + pair);
+    }
+    // An operand's mask keeps the one axis that is its own.
+    this->load_from(tile, k_block * Geometry<Config>::kBlockDepth, a_boxes, b_boxes, full,
+                    {a, a, a}, {b, b, b});
+  }
+};
+
+// A group's last block must not see the next group's rows, even times zero: they may hold NaN. So
+// the maps are of a window of 64 rows, whose first row is the batch coordinate, and a box that
+// overhangs the window gets zeros from the copy engine. It overhangs whichever end lets the window
+// stay inside the operand, which one always does if there are 128 rows.
+template <class Config>
+struct WindowLoader : TmaLoader<Config> {
+  void load(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full) const {
+    const int first = tile.first + k_block * kBoxSide, end = min(first + kBoxSide, tile.end);
+    const int missing = kBoxSide - (end - first);
+    const bool ends_window = end >= kBoxSide;
+    const BatchIndex window = {ends_window ? end - kBoxSide : first};
+    this->load_from(tile, ends_window ? missing : -missing, a_boxes, b_boxes, full, window, window);
+  }
+};
+
+}  // namespace jax_gemm

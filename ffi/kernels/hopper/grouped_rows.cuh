@@ -1,0 +1,146 @@
+// A ragged product: each group of rows has a matrix of its own. Group g is the rows from starts[g]
+// up to starts[g + 1], and its tiles start on its first row. Their loads may run on into the next
+// group, which touches only sums that are never stored.
+#pragma once
+
+#include "hopper/dense_scheduler.cuh"
+#include "hopper/tma_epilogue.cuh"
+#include "hopper/unaligned_epilogue.cuh"
+
+namespace jax_gemm {
+
+// Numbers the tiles group after group, and deals them to the clusters in turn. A warp counts those
+// of 32 groups at once, and never looks back. The grid's one batch axis is the groups.
+template <class Config>
+class GroupScheduler {
+  using Shape = Geometry<Config>;
+
+ public:
+  static constexpr bool kByWarp = true;
+
+  GroupScheduler(const DenseGrid& grid, const int* starts)
+      : grid_(grid), starts_(starts), index_(blockIdx.x / Shape::kClusterSize) {}
+
+  bool next(Tile& tile) {
+    const u32 groups = grid_.batch_sizes[0], columns = grid_.columns;
+    for (; first_group_ < groups; first_group_ += 32) {
+      const u32 group = first_group_ + lane_index();
+      const int first = __ldg(starts_ + min(group, groups));
+      const int end = __ldg(starts_ + min(group + 1, groups));
+      const u32 tiles = rows_of_tiles(first, end) * columns;
+      const u32 through = passed_ + sum_up_to_lane(tiles);
+      if (const u32 ahead = __ballot_sync(~0u, through > index_)) {
+        const int lane = __ffs(ahead) - 1;
+        tile.batch = {static_cast<int>(first_group_) + lane};
+        tile.first = __shfl_sync(~0u, first, lane);
+        tile.end = __shfl_sync(~0u, end, lane);
+        place(tile, index_ - __shfl_sync(~0u, through - tiles, lane));
+        index_ += gridDim.x / Shape::kClusterSize;
+        return true;
+      }
+      passed_ = __shfl_sync(~0u, through, 31);
+    }
+    return false;
+  }
+
+ private:
+  static u32 rows_of_tiles(int first, int end) {
+    constexpr u32 kHeight = Config::kTileM * Config::kClusterM;
+    return (static_cast<u32>(end - first) + kHeight - 1) / kHeight;
+  }
+
+  static u32 sum_up_to_lane(u32 value) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const u32 lower = __shfl_up_sync(~0u, value, distance);
+      if (lane_index() >= distance) value += lower;
+    }
+    return value;
+  }
+
+  // Bands of equal height: a thin last one would read the whole matrix again for little work.
+  void place(Tile& tile, u32 within) const {
+    const u32 rows = rows_of_tiles(tile.first, tile.end), wanted = grid_.band_rows;
+    const u32 bands = max((rows + wanted / 2) / wanted, 1u);
+    move_to<Config>(place_in_bands(within, rows, grid_.columns, (rows + bands - 1) / bands), tile);
+    tile.row += tile.first;
+    tile.first_k_block = 0;
+    tile.k_blocks = grid_.k_blocks;
+  }
+
+  const DenseGrid& grid_;
+  const int* starts_;
+  u32 index_;
+  u32 first_group_ = 0, passed_ = 0;  // the tiles of the groups before it
+};
+
+// Stores only the rows of a tile's own group, and at the end clears the rows of no group. `Whole`
+// is the epilogue of a dense product. Config also has kAlignedRows.
+template <class Config, class Whole>
+class GroupEpilogue {
+  using Out = typename Config::Out;
+  using Sums = typename Geometry<Config>::SlabSums;
+
+ public:
+  static constexpr int kWarpBytes = Whole::kWarpBytes;
+
+  GroupEpilogue(Whole whole, Out* c, const StridedResult& layout, const int* starts, int groups)
+      : whole_(whole), c_(c), layout_(layout), starts_(starts), groups_(groups) {}
+
+  void prepare(const Tile&, int, u8*) const {}
+
+  void store(Tile tile, int row, const Sums& sums, u8* scratch) {
+    if (row >= tile.end) return;
+    tile.batch = {};
+    if constexpr (!Config::kAlignedRows) {
+      const StridedResult clipped{tile.end, layout_.columns, layout_.row_stride};
+      UnalignedEpilogue<Config>(c_, clipped).store(tile, row, sums, scratch);
+    } else if (row + kWarpRows <= tile.end) {
+      whole_.store(tile, row, sums, scratch);
+    } else {
+      store_last_rows(tile, row, sums);
+    }
+  }
+
+  void finish() {
+    clear(0, __ldg(starts_));
+    clear(__ldg(starts_ + groups_), layout_.rows);
+    whole_.finish();
+  }
+
+ private:
+  void store_last_rows(const Tile& tile, int first_row, const Sums& sums) const {
+    const int first_column = tile.column + lane_index() % 4 * 2;
+    const int columns_left = static_cast<int>(layout_.columns) - first_column;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + 8 * half + lane_index() / 4;
+      Out* target = c_ + row * layout_.row_stride + first_column;
+#pragma unroll
+      for (int column = 0; column < Config::kTileN; column += 8) {
+        const auto* pair = sums + column / 2 + 2 * half;
+        if (row < tile.end && column < columns_left) store_pair(target + column, pair[0], pair[1]);
+      }
+    }
+  }
+
+  // Shared among the consumers of all blocks.
+  void clear(i64 first_row, i64 end_row) const {
+    constexpr int kWidth = Config::kAlignedRows ? kChunkBytes / sizeof(Out) : 1;
+    constexpr int kThreads = kConsumers * kWarpgroupThreads;
+    const i64 per_row = layout_.columns / kWidth;
+    const int thread = blockIdx.x * kThreads + threadIdx.x - kWarpgroupThreads;
+    for (i64 at = first_row * per_row + thread; at < end_row * per_row;
+         at += gridDim.x * kThreads) {
+      reinterpret_cast<Vector<Out, kWidth>*>(c_)[at] = {};
+    }
+  }
+
+  Whole whole_;
+  Out* c_;
+  const StridedResult& layout_;
+  const int* starts_;
+  int groups_;
+};
+
+}  // namespace jax_gemm

@@ -1,0 +1,62 @@
+"""Other libraries' kernels for ragged products, timed beside ours where they are installed."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_gemm.bench import timing
+from jax_gemm.bench.workloads import Workload
+
+# Rows, columns and stages. Pallas does not choose for itself, so it gets the best of these.
+_PALLAS_TILINGS = ((128, 128, 4), (128, 128, 6), (192, 128, 4), (64, 128, 4), (64, 256, 4))
+
+
+def calls(workload: Workload, ran: str, operands: Sequence[jax.Array]) -> dict[str, timing.Call]:
+    if workload.operation != "ragged_dot" or (ran, workload.dtype) != ("hopper", "bfloat16"):
+        return {}
+    found = {"torch": _torch(*operands), "Pallas": _pallas(*operands)}
+    return {name: call for name, call in found.items() if call is not None}
+
+
+class _Queued:
+    def __init__(self, torch: Any) -> None:
+        self.block_until_ready = torch.cuda.synchronize
+
+
+def _torch(*operands: jax.Array) -> timing.Call | None:
+    if importlib.util.find_spec("torch") is None:
+        return None
+    torch = importlib.import_module("torch")
+    if not (hasattr(torch, "_grouped_mm") and torch.cuda.is_available()):
+        return None
+    lhs, rhs, sizes = map(torch.from_dlpack, jax.block_until_ready(operands))
+    ends = sizes.cumsum(0, dtype=torch.int32)
+
+    def call() -> _Queued:
+        torch._grouped_mm(lhs, rhs, ends)
+        return _Queued(torch)
+
+    return call
+
+
+def _pallas(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> timing.Call | None:
+    try:
+        module = importlib.import_module("jax.experimental.pallas.ops.gpu.ragged_dot_mgpu")
+    except ImportError:
+        return None
+    candidates = []
+    for rows, columns, stages in _PALLAS_TILINGS:
+        if rhs.shape[2] % columns:
+            continue
+        band = max(x for x in range(1, 17) if rhs.shape[2] // columns % x == 0)
+        tiling = {"block_m": rows, "block_n": columns, "block_k": 64, "grid_block_n": band}
+        product = functools.partial(module.ragged_dot, max_concurrent_steps=stages, **tiling)
+        with jax.enable_x64(False):
+            compiled = jax.jit(product).lower(lhs, rhs, group_sizes=sizes).compile()
+        candidates.append(functools.partial(compiled, lhs, rhs, group_sizes=sizes))
+    times = timing.time_alternately(candidates, rounds=1)
+    return candidates[times.index(min(times))] if candidates else None

@@ -1,0 +1,50 @@
+"""What the primitives that are linear in a and b, and steered by integers, have in common."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad
+
+from jax_gemm.planner import Request
+
+
+class Product(NamedTuple):
+    dtype: np.dtype
+    precision: Any
+    request: Request
+
+    def derived(self) -> "Product":
+        return self._replace(request=self.request._replace(derived=True))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For JAX's own products."""
+        return {"precision": self.precision, "preferred_element_type": self.dtype}
+
+
+def define_jvp(primitive: core.Primitive) -> None:
+    """For operands a, b and integers, and a parameter `product`."""
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        (a, b, *integers), (da, db, *_) = primals, tangents
+        derived = {**params, "product": params["product"].derived()}
+        parts = [
+            primitive.bind(*factors, *integers, **derived)
+            for tangent, factors in ((da, (da, b)), (db, (a, db)))
+            if not isinstance(tangent, ad.Zero)
+        ]
+        return primitive.bind(*primals, **params), functools.reduce(lax.add, parts)
+
+    ad.primitive_jvps[primitive] = jvp
+
+
+def require_xla(operation: str, request: Request) -> None:
+    if request.name not in (None, "xla"):
+        raise ValueError(
+            f"{operation}: implementation {request.name!r} cannot run on sharded operands, which "
+            "a custom call would gather; use jax.shard_map. These can: 'xla'."
+        )

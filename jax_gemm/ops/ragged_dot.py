@@ -1,0 +1,133 @@
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gemm import _compat, planner
+from jax_gemm.ops import operands
+from jax_gemm.ops.bilinear import Product, require_xla
+from jax_gemm.ops.dot_general import dot_general
+from jax_gemm.ops.eager import jit_when_eager
+from jax_gemm.ops.ragged_axes import RaggedAxes
+from jax_gemm.ops.twin import frozen
+
+_NAME = "ragged_dot"
+_PLAIN = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    out_sharding: Any = None,
+    *,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`jax.lax.ragged_dot`: each group of neighbouring rows times a matrix of its own.
+
+    Args:
+        lhs: The rows, of shape (m, k).
+        rhs: A matrix for each group, of shape (g, k, n).
+        group_sizes: The rows in each group. They may be traced. A negative size counts as zero,
+            groups are cut off at the last row, and rows after the last group come out zero.
+        group_offset: One integer, which may be traced. `rhs` then holds the groups of
+            `group_sizes` from that one on, and the rows of all others come out zero.
+        implementation: As for `matmul`.
+
+    Examples:
+        >>> rows, matrices = jax.numpy.ones((4, 1)), jax.numpy.array([[[2.0]], [[3.0]]])
+        >>> ragged_dot(rows, matrices, jax.numpy.array([1, 2])).ravel().tolist()
+        [2.0, 3.0, 3.0, 0.0]
+        >>> ragged_dot(rows, matrices, jax.numpy.array([1, 1, 2]), group_offset=1).ravel().tolist()
+        [0.0, 2.0, 3.0, 3.0]
+    """
+    options = (precision, preferred_element_type, group_offset, out_sharding)
+    return ragged_dot_general(
+        lhs, rhs, group_sizes, _PLAIN, *options, implementation=implementation
+    )
+
+
+def ragged_dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    out_sharding: Any = None,
+    *,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`jax.lax.ragged_dot_general`, with the rules of `ragged_dot` for sizes and `group_offset`.
+
+    Examples:
+        A sum over each group's rows, as in the gradient of the matrices.
+
+        >>> numbers = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
+        >>> ones = jax.numpy.ones((4, 1))
+        >>> ragged_dot_general(ones, ones, jax.numpy.array([1, 0, 3]), numbers).ravel().tolist()
+        [1.0, 0.0, 3.0]
+    """
+    planner.check_name(_NAME, implementation)
+    arrays = (operands.as_array(_NAME, "lhs", lhs), operands.as_array(_NAME, "rhs", rhs))
+    sizes, offset = operands.as_integers(_NAME, "group_sizes", group_sizes), None
+    if group_offset is not None:
+        offset = operands.as_integers(_NAME, "group_offset", group_offset)
+        if np.shape(offset) not in ((), (1,)):
+            raise ValueError(
+                f"{_NAME}: group_offset has the shape {np.shape(offset)}, but must be one integer."
+            )
+    static = (
+        *(ragged_dot_dimension_numbers, frozen(precision), preferred_element_type),
+        *(out_sharding, implementation),
+    )
+    return _run(static, *arrays, sizes, offset)
+
+
+def _checked_type(lhs: Any, rhs: Any, sizes: Any, offset: Any, numbers: Any, **options: Any) -> Any:
+    """The result's type, or JAX's own error. With an offset, `rhs` may have any count of groups."""
+    shape = np.shape(sizes)
+    if offset is not None and shape:
+        held = [np.shape(rhs)[x] for x in numbers.rhs_group_dimensions if 0 <= x < np.ndim(rhs)]
+        shape = (*shape[:-1], (*held, shape[-1])[0])
+    avals = [jax.typeof(x) for x in (lhs, rhs)]
+    plain = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+    function = functools.partial(
+        lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers, **options
+    )
+    with _compat.without_mesh():
+        return jax.eval_shape(function, *plain, jax.ShapeDtypeStruct(shape, "int32")).dtype
+
+
+def _traced(static: Any, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
+    numbers, precision, preferred, out_sharding, implementation = static
+    options = {"precision": precision, "preferred_element_type": preferred}
+    dtype = _checked_type(lhs, rhs, sizes, offset, numbers, **options)
+    (ragged,), (_, (batch, _)) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers
+    if ragged in batch:  # every matrix is a product of its own, whatever its group
+        options |= {"out_sharding": out_sharding, "implementation": implementation}
+        return dot_general(lhs, rhs, numbers.dot_dimension_numbers, **options)
+
+    product = Product(dtype, operands.settled_precision(precision), planner.Request(implementation))
+    multiply = functools.partial(
+        RaggedAxes.of(numbers, np.ndim(lhs), np.ndim(rhs)).multiply, product
+    )
+    if _compat.any_split([x for x in (lhs, rhs, sizes, offset) if x is not None]):
+        require_xla(_NAME, product.request)
+        if out_sharding is None:
+            raise ValueError(
+                f"{_NAME}: an operand is sharded, so give out_sharding, or use jax.shard_map."
+            )
+        return jax.sharding.auto_axes(multiply, out_sharding=out_sharding)(lhs, rhs, sizes, offset)
+    result = multiply(lhs, rhs, sizes, offset)
+    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+
+
+_run = jit_when_eager(_NAME, _traced)
