@@ -50,7 +50,10 @@ def check(implementation, a_shape, b_shape, lhs, rhs, dtype=None, edit=lambda fu
     dtype = dtype or usual_dtype(implementation)
     operands = (integers(a_shape, dtype, 0), integers(b_shape, dtype, 1), lhs, rhs)
     actual = jax.jit(edit(gather_on(implementation)))(*operands)
-    assert_same_trees(actual, on_cpu(edit(indexing), *operands))
+    # XLA would round a 16-bit gradient after every pair.
+    wide = jnp.promote_types(dtype, "float32")
+    expected = on_cpu(edit(indexing), *(x.astype(wide) for x in operands[:2]), lhs, rhs)
+    assert_same_trees(actual, jax.tree.map(lambda x: x.astype(dtype), expected))
 
 
 def with_derivatives(function):

@@ -41,7 +41,7 @@ void multiply_run(const typename Config::In* a, const typename Config::In* b,
     DoubleTiles<Config>::multiply(a_run, b_run, c_run, count);
   }
   __syncthreads();
-  c_run.store(c);
+  c_run.template store<Config::kIndexed>(c);
 }
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)

@@ -75,7 +75,7 @@ def _indexed_advantage(problem: Problem) -> str | None:
         tiles = arguments.tile_count(problem, BOX_SIDE, BOX_SIDE)
         wins = tiles >= 32 and c >= 2048
     else:
-        wins = xla_speed.gathers(problem) and fills_boxes
+        wins = xla_speed.gathers(problem) and fills_boxes and a + b >= c / 2
     if wins and problem.pairs * (a + b) >= 2 << 20 and not layout.stage(problem)[1]:
         return "XLA would first copy the chosen matrices"
     return None

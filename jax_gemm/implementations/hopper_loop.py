@@ -13,7 +13,6 @@ from jax_gemm.problem import Buffer
 CAPABILITY = 90  # exactly: later architectures dropped wgmma
 ARCHITECTURE = "sm_90a"
 CYCLES_A_SECOND = 1.7e9
-SKIPS = [True]
 _THREADS = 3 * 128
 
 
@@ -35,7 +34,6 @@ def config(tiling: Tiling) -> Fields:
         "kTileM": tiling.tile_m,
         "kTileN": tiling.tile_n,
         "kPingPong": tiling.ping_pong,
-        "kSkips": SKIPS[0] and problem.groups_rows and not tiling.ping_pong,
         "kParts": tiling.parts,
         "kPartialSums": tiling.splits > 1,
         "kStages": tiling.stages,

@@ -1,21 +1,12 @@
 """One thread an output. Slow, but it takes any element type and any strides."""
 
 from jax_gemm.device import Device, gpu_refusal
-from jax_gemm.implementations import arguments, xla_speed
+from jax_gemm.implementations import arguments
 from jax_gemm.implementations.source import kernel_source
 from jax_gemm.plan import MAX_BLOCKS, Kernel, Launch, Plan, Words
 from jax_gemm.problem import Problem, ceil_div, total_size
 
 _THREADS = 256
-
-# With indices, the sides of the cubes between which it beats XLA on Hopper. Below them XLA fuses
-# its gathers into the product.
-_WINNING_SIDES = {
-    "float16": (4, 8),
-    "bfloat16": (4, 8),
-    "float32": (7, 8),
-    **dict.fromkeys(("float64", "complex64", "complex128"), (2, 16)),
-}
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -25,12 +16,6 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
-    if not (xla_speed.gathers(problem) and device.is_measured):
-        return None
-    volume = problem.m.size * problem.n.size * problem.k_size
-    least, most = _WINNING_SIDES.get(problem.dtype, (1, 0))
-    if least**3 <= volume <= most**3 and problem.k_size <= 32 and problem.pairs >= 4096:
-        return "XLA would first copy the chosen matrices, which are too small for tiles"
     return None
 
 

@@ -64,16 +64,6 @@ def advantage(problem: Problem, device: Device) -> str | None:
     if problem.grouping:
         is_faster = _seconds(problem, device) < xla_speed.ragged_seconds(problem, device)
         return "XLA has no product for ragged groups" if is_faster else None
-    one_full_tile = all(
-        24 <= side <= 32 for side in (problem.m.size, problem.n.size, problem.k_size)
-    )
-    if (
-        xla_speed.gathers(problem)
-        and one_full_tile
-        and problem.pairs >= 4096
-        and device.is_measured
-    ):
-        return "XLA would first copy the chosen matrices"
     if not xla_speed.is_slower_than(_seconds(problem, device), problem, device):
         return None
     if is_exact(problem.dtype):

@@ -56,6 +56,8 @@ def suits(problem: Problem, device: Device) -> bool:
         return False  # no box would be contiguous
     if k <= 32 and n * max(m, k) * problem.element_bytes("b") < 8192:
         return False  # a batch of tiny matrices
+    if problem.indexing and m > 16:
+        return False  # blocks, which tiny and hopper are for
     if m > 2 and min(n, k) >= 64 and hopper.reads_in_place(problem, device):
         return False  # which keeps more bytes in flight, once it can fill its boxes
     if takes_tensor_cores(problem):

@@ -143,6 +143,7 @@ def _operand_config(operand: Operand) -> Fields:
 
 def _product(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
     a, b = operands_of(problem)
+    careful = _is_careful(tiling) and not slow  # whose data is promised only the bound
     others = (problem.n.size, *(axis.c for axis in (problem.m, *problem.batch)))
     config: Fields = {
         **hopper_loop.config(tiling),
@@ -150,8 +151,8 @@ def _product(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
         "kABatchMask": 3,
         "kBBatchMask": 3,
         "kSlow": slow,
-        "kChains": 4 if _is_careful(tiling) else 1 + problem.highest,
-        "kCompensated": _is_careful(tiling),
+        "kChains": 4 if careful else 1 + problem.highest,
+        "kCompensated": careful,
         "kLoops": len(problem.batch_loops),
         "kAlignedPairs": problem.n.c == 1 and math.gcd(*others) % 2 == 0 and not problem.gram,
         "A": _operand_config(a),

@@ -98,7 +98,7 @@ def advantage(problem: Problem, device: Device) -> str | None:
 def _indexed_advantage(problem: Problem, device: Device) -> str | None:
     """XLA fuses its gathers into the very smallest products, and into those with a vector."""
     sides = (problem.m.size, problem.n.size, problem.k_size)
-    least = 7 if problem.dtype == "float32" else 4 if problem.element_bytes("a") <= 4 else 2
+    least = 4 if problem.element_bytes("a") <= 4 else 2
     is_large = min(sides) > 1 and math.prod(sides) >= least**3 and problem.pairs >= 4096
     if xla_speed.gathers(problem) and is_large and device.is_measured:
         return "XLA would first copy the chosen matrices"

@@ -47,12 +47,6 @@ void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, 
       pipeline.skip(tile.k_blocks);
       continue;
     }
-    if constexpr (Config::kSkips) {
-      if (tile.row + first_slab * kSlabRows >= tile.end) {
-        pipeline.pass_over(tile.k_blocks);
-        continue;
-      }
-    }
     const auto row = [&](int slab) {
       return tile.row + (first_slab + slab) * kSlabRows + warp % 4 * kWarpRows;
     };

@@ -65,16 +65,6 @@ class Pipeline {
     }
   }
 
-  // Consumer, for a tile in which it has no rows.
-  void pass_over(int stages) {
-#pragma unroll 1
-    for (; stages > 0; --stages, advance()) {
-      wait_until_full();
-      __syncwarp();
-      release(stage_);
-    }
-  }
-
   // Ping-pong. A phase is one bit, so a consumer must not look at its stages until the other has
   // seen all of its own fill. Taking turns also keeps one multiplying while the other stores.
   void wait_for_turn(u32 tile_number) {

@@ -116,13 +116,25 @@ void load_box(const TensorMap& map, u32 target, Barrier& full, int x, int y, Bat
   }
 }
 
-// Starts storing one box, as a group of its own. Elements past the tensor's edge are dropped.
-inline void store_box(const TensorMap& map, u32 source, int x, int y, BatchIndex batch) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(source), "r"(x), "r"(y), "r"(batch.at[0]), "r"(batch.at[1]), "r"(batch.at[2])
-      : "memory");
+// Starts storing one box, as a group of its own. Elements past the tensor's edge are dropped. With
+// kStreams they are the first to leave L2.
+template <bool kStreams>
+void store_box(const TensorMap& map, u32 source, int x, int y, BatchIndex batch) {
+  if constexpr (kStreams) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+        " [%0, {%2, %3, %4, %5, %6}], [%1], policy; }" ::"l"(&map),
+        "r"(source), "r"(x), "r"(y), "r"(batch.at[0]), "r"(batch.at[1]), "r"(batch.at[2])
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
+        " [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
+        "r"(source), "r"(x), "r"(y), "r"(batch.at[0]), "r"(batch.at[1]), "r"(batch.at[2])
+        : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Waits until all but this thread's last kPending stores have read their shared memory.

@@ -35,7 +35,9 @@ class TmaEpilogue {
       fence_for_copy_engine();
       __syncwarp();
       if (elect_one()) {
-        store_box(map_, shared_address(buffer), tile.column + column, row, tile.batch);
+        // Indices come back to the same matrices, which the result must not push out of L2.
+        store_box<Config::kIndexed>(map_, shared_address(buffer), tile.column + column, row,
+                                    tile.batch);
       }
     }
   }

@@ -56,12 +56,19 @@ class Run {
     }
   }
 
+  // With kStreams the run is the first to leave L2, where indices may come back to the operands.
+  template <bool kStreams>
   void store(T* global) const {
     if constexpr (Layout::kDense) {
       u8* target = reinterpret_cast<u8*>(global + first_ * kElements) - lead_bytes();
       for_each_chunk([&](const u8* shared, int byte, int bytes_left) {
         if (kWholeChunks || (byte >= lead_bytes() && bytes_left >= kChunkBytes)) {
-          *reinterpret_cast<Chunk*>(target + byte) = *reinterpret_cast<const Chunk*>(shared);
+          if constexpr (kStreams) {
+            __stcs(reinterpret_cast<uint4*>(target + byte),
+                   *reinterpret_cast<const uint4*>(shared));
+          } else {
+            *reinterpret_cast<Chunk*>(target + byte) = *reinterpret_cast<const Chunk*>(shared);
+          }
         }
       });
       if constexpr (!kWholeChunks) store_edges(global + first_ * kElements);
@@ -139,7 +146,7 @@ class Run {
       const u32 line = within / kPerLine;
       const u32 position = within % kPerLine * Layout::kVector;
       if (matrix < count_) {
-        const u64 number = Layout::kIndexed ? indices[first_ + matrix] : first_ + matrix;
+        const u64 number = Layout::kIndexed ? __ldg(indices + first_ + matrix) : first_ + matrix;
         visit(reinterpret_cast<Moved*>(at(matrix, line, position)),
               Layout::Batch::offset(number) + Layout::Line::offset(line) +
                   Layout::Element::offset(position));
