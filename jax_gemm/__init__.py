@@ -1,6 +1,8 @@
 """Matrix products for JAX that run on tuned CUDA kernels where XLA is slow."""
 
+from jax_gemm import checkpoint_policies
 from jax_gemm.explain import explain
+from jax_gemm.export import export_checks
 from jax_gemm.ops.dot_general import dot_general
 from jax_gemm.ops.einsum import einsum
 from jax_gemm.ops.gather_matmul import gather_matmul
@@ -9,11 +11,15 @@ from jax_gemm.ops.gram import gram
 from jax_gemm.ops.matmul import matmul
 from jax_gemm.ops.ragged_dot import ragged_dot, ragged_dot_general
 from jax_gemm.ops.to_complex import to_complex
+from jax_gemm.rewriting.accelerate import accelerate
 
 __all__ = [
+    "accelerate",
+    "checkpoint_policies",
     "dot_general",
     "einsum",
     "explain",
+    "export_checks",
     "gather_matmul",
     "gemm",
     "gram",

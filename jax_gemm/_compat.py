@@ -1,15 +1,16 @@
 """Every use of JAX that is undocumented, or differs between the supported versions."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax._src.core import auto_insert_reshard
 from jax._src.interpreters.mlir import _platforms_for_eqn
+from jax._src.lax.lax import ragged_dot_general_p as ragged_dot_general_p
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 # The parameters of `lax.dot_general_p` that we understand. Newer versions add others.
 _DOT_PARAMETERS = frozenset(
@@ -53,8 +54,27 @@ def vary_together(*arrays: jax.Array) -> Sequence[jax.Array]:
 
 def any_split(arrays: Sequence[Any]) -> bool:
     """Whether the type of any says that it is not simply the same on every device."""
-    specs = (jax.typeof(array).sharding.spec for array in arrays)
+    return has_split(map(jax.typeof, arrays))
+
+
+def has_split(avals: Iterable[Any]) -> bool:
+    specs = (aval.sharding.spec for aval in avals)
     return any(any(spec.partitions) or spec.unreduced or spec.reduced for spec in specs)
+
+
+def is_local(avals: Sequence[Any]) -> bool:
+    """Whether all are types of plain arrays, of known sizes, that no mesh is known to split."""
+    are_arrays = all(type(aval) is jax.core.ShapedArray for aval in avals)
+    are_sized = are_arrays and all(isinstance(size, int) for aval in avals for size in aval.shape)
+    return are_sized and not has_split(avals)
+
+
+def is_split_explicitly(avals: Sequence[Any]) -> bool:
+    """Whether their types say exactly what part of each a device holds, and not all of it."""
+    meshes = [aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty]
+    specs = [aval.sharding.spec for aval in avals]
+    is_plain = not any(spec.unreduced or spec.reduced for spec in specs)
+    return is_plain and not any(mesh.auto_axes for mesh in meshes) and has_split(avals)
 
 
 def without_mesh() -> contextlib.AbstractContextManager[None]:
@@ -80,6 +100,45 @@ def run_edited(
     return result
 
 
+def edited(jaxpr: Any, edit: Callable[[core.Jaxpr], core.Jaxpr]) -> Any:
+    """Of an open or a closed jaxpr, which newer versions do not tell apart."""
+    if isinstance(jaxpr, core.Jaxpr):
+        return edit(jaxpr)
+    inner = edit(jaxpr.jaxpr)
+    return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
+
+
+def new_jaxpr(like: core.Jaxpr, invars: Any, eqns: Any, outvars: Any) -> core.Jaxpr:
+    debug_info = like.debug_info.with_unknown_names()
+    return core.Jaxpr([], list(invars), list(outvars), list(eqns), debug_info=debug_info)
+
+
+def without_dead_code(closed: Any) -> tuple[core.Jaxpr, list[Any]]:
+    """A traced function of no arguments, as a jaxpr whose arguments are its constants."""
+    jaxpr = closed.jaxpr
+    opened = new_jaxpr(jaxpr, jaxpr.constvars, jaxpr.eqns, jaxpr.outvars)
+    opened = opened.replace(effects=jaxpr.effects, is_high=jaxpr.is_high)
+    live, _ = partial_eval.dce_jaxpr(opened, [True] * len(jaxpr.outvars), instantiate=True)
+    return live, list(closed.consts)
+
+
+def has_side_effects(eqn: core.JaxprEqn) -> bool:
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+@contextlib.contextmanager
+def undone_on_error() -> Iterator[None]:
+    """Takes back the MLIR operations that were emitted inside, if it raises."""
+    operations = mlir.ir.InsertionPoint.current.block.operations
+    count = len(operations)
+    try:
+        yield
+    except Exception:
+        for operation in reversed(list(operations)[count:]):
+            operation.operation.erase()
+        raise
+
+
 @contextlib.contextmanager
 def really_jitted() -> Iterator[None]:
     """Under these modes `jit` reruns a function eagerly, so an eager rule would recurse."""
@@ -88,9 +147,16 @@ def really_jitted() -> Iterator[None]:
 
 
 def lower_function(
-    function: Callable[..., jax.Array], ctx: Any, values: Sequence[Any], avals: Sequence[Any]
+    function: Callable[..., Any],
+    ctx: Any,
+    values: Sequence[Any],
+    avals: Sequence[Any],
+    several: bool = False,
 ) -> Any:
-    """Lowers `function` of `values`, which need not be the operands that `ctx` describes."""
+    """Lowers `function` of `values`, which need not be the operands that `ctx` describes.
+
+    It returns one array, or with `several` a list.
+    """
     # The types were settled while tracing, perhaps under a setting that has since ended. But that
     # setting is also the width of symbolic sizes, which must match the rest of the module.
     is_static = all(isinstance(size, int) for aval in avals for size in aval.shape)
@@ -99,7 +165,7 @@ def lower_function(
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):
-        return mlir.lower_fun(function, multiple_results=False)(
+        return mlir.lower_fun(function, multiple_results=several)(
             ctx.replace(avals_in=avals), *values
         )
 
@@ -147,6 +213,12 @@ def is_kept_argument(value: Any) -> bool:
 def static_shape(value: Any) -> tuple[int, ...] | None:
     tensor = mlir.ir.RankedTensorType(value.type)
     return tuple(tensor.shape) if tensor.has_static_shape else None
+
+
+def is_real_part_type(real: Any, whole: Any) -> bool:
+    """Whether the elements of one MLIR value have the type of the other's real parts."""
+    part, element = (mlir.ir.RankedTensorType(x.type).element_type for x in (real, whole))
+    return isinstance(element, mlir.ir.ComplexType) and element.element_type == part
 
 
 def integer_list(operation: Any, attribute: str) -> list[int]:

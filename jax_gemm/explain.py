@@ -19,7 +19,7 @@ class Product:
     shapes: str
     implementation: str
     reason: str
-    details: str  # the tiling, and any copies; empty for XLA
+    details: str  # what was fused, the tiling, and any copies; empty for XLA
 
     def __str__(self) -> str:
         details = f" ({self.details})" if self.details else ""
@@ -40,8 +40,19 @@ def _product(decision: route.Decision) -> Product:
     details = []
     if plan is not None:
         copied = (_BUFFER_NAMES[min(position, 2)] for position in sorted(plan.repacks))
-        details = [plan.summary, *(f"copies {buffer}" for buffer in copied)]
+        details = [*_kind(decision), plan.summary, *(f"copies {buffer}" for buffer in copied)]
     return Product(decision.product, name, reason, "; ".join(details))
+
+
+def _kind(decision: route.Decision) -> list[str]:
+    problem, epilogue = decision.problem, decision.epilogue
+    if epilogue is not None:
+        steps = ", ".join(dict.fromkeys(step.operation for step in epilogue.work))
+        gate = " a second product and" if epilogue.is_gated else ""
+        return [f"fused with{gate} {steps}"]
+    if problem is not None and problem.gram:
+        return ["as gram"]
+    return ["as gather_matmul"] if problem is not None and problem.indexing else []
 
 
 def explain(fn: Callable[..., Any]) -> Callable[..., Report]:

@@ -4,6 +4,8 @@ import dataclasses
 from typing import NamedTuple, Protocol
 
 from jax_gemm.device import Device
+from jax_gemm.elements import HALF_FLOATS
+from jax_gemm.epilogue import Epilogue
 from jax_gemm.implementations import (
     cublas,
     cutlass,
@@ -47,6 +49,11 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
 # `cutlass` compiles for seconds and needs more headers, and `half` is inexact.
 _ONLY_BY_NAME = ("cutlass", "half")
 _TAKE_GROUPS = ("hopper", "simt", "host")
+_TAKE_EPILOGUES = ("tiny", "split", "hopper", "simt", "naive", "host")
+_TAKE_GATES = ("hopper", "host")
+# Each sums an element in one way, whatever the rest of the product is.
+_INVARIANT = ("tiny", "split", "hopper", "simt", "naive", "host")
+_LONGEST_INVARIANT_SPLIT = 2**24  # its guard counts in float32
 # These accept more than they are the fastest at, and read the real operand of a complex product
 # as it is. For the others XLA makes it complex.
 _SPECIALISTS = {"skinny": skinny.suits, "split": split.suits}
@@ -57,6 +64,15 @@ class Request(NamedTuple):
 
     name: str | None
     derived: bool = False
+    batch_invariant: bool = False
+
+    @property
+    def allows_xla(self) -> bool:
+        return self.name in (None, "xla") and not self.batch_invariant
+
+
+class RefusalError(ValueError):
+    """What was asked for cannot run this product."""
 
 
 class Choice(NamedTuple):
@@ -75,16 +91,35 @@ def check_name(operation: str, name: object) -> None:
         )
 
 
-def refuse(request: Request, product: object, cause: str, able: list[str]) -> ValueError:
-    return ValueError(
+def checked_request(operation: str, name: str | None, batch_invariant: bool) -> Request:
+    check_name(operation, name)
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"{operation}: batch_invariant is {batch_invariant!r}, not True or False.")
+    if batch_invariant and name not in (None, "native", *_INVARIANT):
+        raise ValueError(
+            f"{operation}: implementation {name!r} is not batch-invariant. "
+            f"Use None, 'native' or one of {', '.join(map(repr, _INVARIANT))}."
+        )
+    return Request(name, batch_invariant=batch_invariant)
+
+
+def refuse(request: Request, product: object, cause: str, able: list[str]) -> RefusalError:
+    if request.batch_invariant and not able:
+        return RefusalError(f"jax_gemm: the product {product} cannot be batch-invariant: {cause}.")
+    able = able if request.batch_invariant else [*able, "xla"]
+    return RefusalError(
         f"jax_gemm: implementation {request.name!r} cannot run the product {product}: {cause}. "
-        f"These can: {', '.join(map(repr, [*able, 'xla']))}."
+        f"These can: {', '.join(map(repr, able))}."
     )
 
 
 def _refusal(name: str, problem: Problem, device: Device) -> str | None:
     if problem.grouping and name not in _TAKE_GROUPS:
         return "it takes no ragged groups"
+    if problem.batch_invariant and name not in _INVARIANT:
+        return "it is not batch-invariant"
+    if problem.epilogue and name not in (_TAKE_GATES if problem.is_gated else _TAKE_EPILOGUES):
+        return "it takes no such epilogue"
     return IMPLEMENTATIONS[name].refusal(problem, device)
 
 
@@ -98,6 +133,13 @@ def choose(problem: Problem, device: Device, request: Request) -> Choice:
         plan = IMPLEMENTATIONS[name].plan(posed[name], device)
         return Choice(name, reason, plan, posed[name].real)
 
+    if problem.batch_invariant and (
+        request.name in (None, "native") or (request.derived and request.name not in able)
+    ):
+        name = _invariant_choice(problem, device)
+        if name in able:
+            return take(name, "batch-invariant, so chosen from the type, the precision and K alone")
+        raise refuse(request, problem, str(refusals[name]), [])
     unsuited = [x for x in able if x in _SPECIALISTS and not _SPECIALISTS[x](problem, device)]
     unnamed = [name for name in able if name not in (*_ONLY_BY_NAME, *unsuited)]
     if request.name is None:
@@ -115,3 +157,40 @@ def choose(problem: Problem, device: Device, request: Request) -> Choice:
     if request.derived and unnamed:
         return take(unnamed[0], f"a derivative that {request.name!r} refuses, as {refusal}")
     raise refuse(request, problem, refusal, able)
+
+
+def _invariant_choice(problem: Problem, device: Device) -> str:
+    if not device.is_gpu:
+        return "host"
+    if problem.k_size <= tiny.MAX_SIDE:  # the two add the same terms in the same order
+        is_small = max(problem.m.size, problem.n.size) <= tiny.MAX_SIDE and not problem.grouping
+        return "tiny" if is_small else "simt"
+    if not device.is_measured or (problem.sums_groups and problem.k_size < 128):
+        return "simt"
+    is_split = problem.k_size <= _LONGEST_INVARIANT_SPLIT and not problem.grouping
+    if problem.dtype == "float32" and is_split:
+        return "split"
+    return "hopper" if problem.dtype in HALF_FLOATS else "simt"
+
+
+def choose_fused(problem: Problem, epilogue: Epilogue, device: Device, request: Request) -> Choice:
+    """XLA, unless the kernel that suits the product also takes the epilogue, and gains by it."""
+    plain, unfused = choose(problem, device, request), Choice("xla", "")
+    name = plain.name if plain.plan else "hopper"
+    fused = dataclasses.replace(problem, real=plain.real).with_epilogue(epilogue)
+    if _refusal(name, fused, device) or not (request.name or _epilogue_pays(name, fused, epilogue)):
+        return unfused
+    if name == "host":  # XLA runs its epilogue
+        return plain
+    if plain.plan is None:
+        reason = hopper.epilogue_advantage(fused, epilogue)
+        return Choice(name, reason, hopper.plan(fused, device)) if reason else unfused
+    return plain._replace(plan=IMPLEMENTATIONS[name].plan(fused, device))
+
+
+def _epilogue_pays(name: str, problem: Problem, epilogue: Epilogue) -> bool:
+    """The pass that is saved must count beside the product, which is slower with more to do."""
+    if name == "tiny":  # it stores further results element by element
+        return epilogue.cost <= 64 and len(epilogue.results) == 1
+    most_cost = 16 + problem.k_size // 32 if name == "hopper" else 64
+    return problem.outputs >= 2**20 and problem.k_size <= 4096 and epilogue.cost <= most_cost

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, Self
 
 from jax_gemm.elements import ELEMENTS, REAL_PARTS
+from jax_gemm.epilogue import Epilogue, scaling_epilogue
 
 Buffer = Literal["a", "b", "c"]
 BUFFERS: tuple[Buffer, ...] = ("a", "b", "c")
@@ -106,7 +107,8 @@ class Problem:
 
     The call's operands are a and b; then with scaling alpha, beta and any addend; or with indexing
     the indices into a and b, and the start of each run of pairs if they are summed; or with
-    grouping the start of each group, and the end of the last.
+    grouping the start of each group, and the end of the last. An epilogue's come last: any second
+    b, laid out as b is, and then its own. Its further results follow c.
     """
 
     batch: tuple[Axis, ...]  # outermost in c first
@@ -114,7 +116,7 @@ class Problem:
     n: Axis
     k: tuple[Axis, ...]  # at least one
     dtype: str  # of both operands
-    out_dtype: str  # the same, float32 from a 16-bit float, or int32 from an 8-bit integer
+    out_dtype: str  # an epilogue's, the same, float32 from 16-bit floats, or int32 from 8 bits
     highest: bool = False  # float32 may not be multiplied as TF32
     converted: bool = False  # XLA's own product would have other types
     swapped: bool = False  # a is the call's second operand
@@ -124,6 +126,8 @@ class Problem:
     scaling: Scaling | None = None
     indexing: Indexing | None = None
     grouping: Grouping | None = None
+    epilogue: Epilogue | None = None
+    batch_invariant: bool = False  # an element's bits may depend only on its own row and column
 
     @classmethod
     def from_axes(
@@ -246,8 +250,8 @@ class Problem:
 
     @property
     def scratch_position(self) -> int:
-        """The place of the first scratch buffer, which follows the result."""
-        return self.position("c") + 1
+        """The place of the first scratch buffer, which follows the results."""
+        return self.position("c") + len(self.result_dtypes)
 
     @property
     def extra_positions(self) -> range:
@@ -256,7 +260,26 @@ class Problem:
             return range(2, 4 + self.scaling.has_addend)
         if self.indexing:
             return range(2, 4 + self.sums_pairs)
-        return range(2, 3 if self.grouping else 2)
+        fused = self.is_gated + len(self.epilogue.operands) if self.epilogue else 0
+        return range(2, 2 + bool(self.grouping) + fused)
+
+    @property
+    def last_steps(self) -> Epilogue | None:
+        """The epilogue, or the scaling as one."""
+        if self.scaling:
+            return scaling_epilogue(self.out_dtype, self.outputs, self.scaling.has_addend)
+        return self.epilogue
+
+    @property
+    def is_gated(self) -> bool:
+        return self.epilogue is not None and self.epilogue.is_gated
+
+    @property
+    def result_dtypes(self) -> list[str]:
+        return self.epilogue.result_dtypes if self.epilogue else [self.out_dtype]
+
+    def with_epilogue(self, epilogue: Epilogue) -> Self:
+        return dataclasses.replace(self, epilogue=epilogue, out_dtype=epilogue.result_dtypes[0])
 
     def is_conjugated(self, buffer: Buffer) -> bool:
         is_complex = self.dtype_of(buffer) in REAL_PARTS

@@ -161,7 +161,7 @@ def test_a_cublas_failure_is_an_exception_that_the_process_survives():
         steps = dataclasses.replace(plan.call, steps=(plan.call.steps[0]._replace(**changes),))
         changed = dataclasses.replace(plan, call=steps)
         return np.asarray(
-            jax.jit(lambda a: run_plan("cublas", changed, [a, a], spec("float64", 4, 4)))(a)
+            jax.jit(lambda a: run_plan("cublas", changed, [a, a], [spec("float64", 4, 4)]))(a)
         )
 
     with pytest.raises(

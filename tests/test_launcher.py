@@ -105,7 +105,7 @@ def launch_naive(device, **changes):
     plan = dataclasses.replace(plan, call=dataclasses.replace(plan.call, **changes))
     a = np.ones((4, 4), "float32")
     result = jax.ShapeDtypeStruct(a.shape, a.dtype)
-    return np.asarray(jax.jit(lambda a: run_plan("naive", plan, [a, a], result))(a))
+    return np.asarray(jax.jit(lambda a: run_plan("naive", plan, [a, a], [result])[0])(a))
 
 
 @pytest.mark.parametrize(

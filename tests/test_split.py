@@ -40,7 +40,7 @@ ROUTES = ("fast", "slow", "ieee")
 def compiled(problem):
     call = split.plan(problem, discovery.find_gpu()).call
     result = spec(problem.dtype, problem.m.size, problem.n.size)
-    return jax.jit(lambda a, b: make_call("split", call, [a, b], result, {})[:2])
+    return jax.jit(lambda a, b: make_call("split", call, [a, b], [result], {})[:2])
 
 
 def product_and_routes(a, b, precision="highest"):

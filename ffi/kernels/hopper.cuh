@@ -1,28 +1,30 @@
 // Products of 16-bit floats, TF32, 8-bit integers or bools on the Hopper main loop: dense and
 // batched, indexed, or ragged.
 //
-// Config: what the parts below ask for, and kBatchAxes. Macro: ALIGNED_RESULT.
+// Config: what the parts below ask for, and kBatchAxes. Macros: GATED, and RESULT_MAPS, which is 0
+// if the results are not aligned.
 #pragma once
 
 #include "hopper/chosen_sums.cuh"
+#include "hopper/formula_epilogue.cuh"
 #include "hopper/grouped_rows.cuh"
 #include "hopper/main_loop.cuh"
 #include "hopper/mirror_epilogue.cuh"
-#include "hopper/scaled_epilogue.cuh"
+#include "hopper/tma_store.cuh"
 
 namespace jax_gemm {
 
 template <class Config, class Store>
-void multiply(const TmaLoader<Config>& loader, Store store, typename Config::Out* c,
-              const StridedResult& c_layout, const ScalingOperands<typename Config::Out>& scaling,
-              const Indices& indices, const DenseGrid& grid) {
+void multiply(const TmaLoader<Config>& loader, Store store, const EpilogueBuffers& buffers,
+              const StridedResult& c_layout, const Indices& indices, const DenseGrid& grid) {
   if constexpr (Config::kGroupsRows) {
-    run_main_loop<Config>(
-        GroupScheduler<Config>(grid, indices.starts), loader,
-        GroupEpilogue<Config, Store>(store, c, c_layout, indices.starts, grid.batch_sizes[0]));
+    const GroupStore<Config, Store> own_rows(store, buffers, c_layout, indices.starts,
+                                             grid.batch_sizes[0]);
+    run_main_loop<Config>(GroupScheduler<Config>(grid, indices.starts), loader,
+                          FormulaEpilogue(own_rows, buffers, c_layout));
   } else {
-    using Scaled = ScaledEpilogue<Config, Store>;
-    const MirrorEpilogue<Config, Scaled> epilogue(Scaled(store, scaling, c_layout), c, c_layout);
+    const MirrorEpilogue<Config, FormulaEpilogue<Store>> epilogue(
+        {store, buffers, c_layout}, buffers.result<0>(), c_layout);
     const DenseScheduler<Config> every_tile(grid);
     const RunScheduler<Config> runs{every_tile, indices.starts};
     if constexpr (Config::kSumsGroups) {
@@ -38,19 +40,36 @@ void multiply(const TmaLoader<Config>& loader, Store store, typename Config::Out
 // Only the preprocessor can leave out a parameter.
 extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
     jax_gemm_hopper(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
-#if ALIGNED_RESULT
-                    const __grid_constant__ TensorMap c_map,
+#if GATED
+                    const __grid_constant__ TensorMap gate,
 #endif
-                    Config::Out* c, const __grid_constant__ StridedResult c_layout,
-                    const __grid_constant__ ScalingOperands<Config::Out> scaling,
+#if RESULT_MAPS > 0
+                    const __grid_constant__ TensorMap c0,
+#endif
+#if RESULT_MAPS > 1
+                    const __grid_constant__ TensorMap c1,
+#endif
+#if RESULT_MAPS > 2
+                    const __grid_constant__ TensorMap c2,
+#endif
+                    const __grid_constant__ EpilogueBuffers buffers,
+                    const __grid_constant__ StridedResult c_layout,
                     const __grid_constant__ Indices indices,
                     const __grid_constant__ DenseGrid grid) {
-#if ALIGNED_RESULT
-  TmaEpilogue<Config> store(c_map);
-#else
-  UnalignedEpilogue<Config> store(c, c_layout);
+  TmaLoader<Config> loader{a, b};
+#if GATED
+  loader.gate = &gate;
 #endif
-  multiply(TmaLoader<Config>{a, b}, store, c, c_layout, scaling, indices, grid);
+#if RESULT_MAPS == 0
+  UnalignedStore<Config> store(buffers.results, c_layout);
+#elif RESULT_MAPS == 1
+  TmaStore<Config> store{{&c0}};
+#elif RESULT_MAPS == 2
+  TmaStore<Config> store{{&c0, &c1}};
+#else
+  TmaStore<Config> store{{&c0, &c1, &c2}};
+#endif
+  multiply(loader, store, buffers, c_layout, indices, grid);
 }
 
 }  // namespace jax_gemm

@@ -1,11 +1,11 @@
 // One thread an output, for any element type and strides.
 //
 // Config: In, Out, Index (which counts the outputs), kThreads, kKeptAxes, kSummedAxes, kConjugateA,
-// kConjugateB, and what Pairs and Scaling ask for.
+// kConjugateB, and what Pairs and Epilogue ask for.
 #pragma once
 
 #include "common/batch.cuh"
-#include "common/scaling.cuh"
+#include "common/epilogue.cuh"
 
 namespace jax_gemm {
 
@@ -35,7 +35,7 @@ void accumulate(const Loops& loops, const In* a, const In* b, SumOf<In>& sum) {
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
     jax_gemm_naive(const In* __restrict__ a, const In* __restrict__ b, Out* c,
-                   const ScalingOperands<Out> scaling, const Indices indices, const Loops loops) {
+                   const __grid_constant__ EpilogueBuffers extras, const Indices indices, const Loops loops) {
   const u64 thread = u64{blockIdx.x} * Config::kThreads + threadIdx.x;
   if (thread >= loops.outputs) return;
   const Config::Index index = thread, outputs_a_step = loops.outputs_a_step;
@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
   for (int pair = 0; pair < pairs.count(); ++pair) {
     accumulate<0>(loops, a + pairs.a(pair) + at.a, b + pairs.b(pair) + at.b, sum);
   }
-  c[pairs.c() + at.c] = Scaling<Config>(scaling).finish(sum, pairs.c() + at.c);
+  c[pairs.c() + at.c] = Epilogue(extras).finish(sum, pairs.c() + at.c);
 }
 
 }  // namespace jax_gemm

@@ -1,13 +1,13 @@
 // Adds up the partial results of a long sum, always in the same order.
 //
-// Config: Out, kThreads, kLanes (the threads that share an output), and what Scaling asks for.
+// Config: In, Out, kThreads, kLanes (the threads that share an output), and what Epilogue asks for.
 #pragma once
 
-#include "common/scaling.cuh"
+#include "common/epilogue.cuh"
 
 namespace jax_gemm {
 
-using Sum = SumOf<Config::Out>;
+using Sum = SumOf<Config::In>;
 
 struct Partials {
   i64 outputs, splits;
@@ -15,7 +15,7 @@ struct Partials {
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads)
     jax_gemm_partial_sums(const Sum* __restrict__ sums, Config::Out* c,
-                          const ScalingOperands<Config::Out> scaling, const Partials partials) {
+                          const __grid_constant__ EpilogueBuffers extras, const Partials partials) {
   constexpr int kOutputs = Config::kThreads / Config::kLanes;
   __shared__ Sum pooled[Config::kThreads];
   const i64 output = i64{blockIdx.x} * kOutputs + threadIdx.x % kOutputs;
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads)
     __syncthreads();
     if (threadIdx.x < half) sum = sum + pooled[threadIdx.x + half];
   }
-  if (threadIdx.x < kOutputs && splits) c[output] = Scaling<Config>(scaling).finish(sum, output);
+  if (threadIdx.x < kOutputs && splits) c[output] = Epilogue(extras).finish(sum, output);
 }
 
 }  // namespace jax_gemm

@@ -6,11 +6,11 @@
 // partial_sums.cuh to add up.
 //
 // Config: Out, kThreads, kResidentBlocks, kStages, kSharedBytes, kBatchAxes, kOuterSummedAxes, and
-// what the sums, the boxes, Pairs and Scaling ask for. Macro: SUMS, the class that multiplies.
+// what the sums, the boxes, Pairs and Epilogue ask for. Macro: SUMS, the class that multiplies.
 #pragma once
 
 #include "common/batch.cuh"
-#include "common/scaling.cuh"
+#include "common/epilogue.cuh"
 #include "skinny/box.cuh"
 #include "skinny/register_sums.cuh"
 #include "skinny/tensor_sums.cuh"
@@ -55,15 +55,15 @@ inline u32 take_digit(u32& number, u32 base) {
 
 template <int kCopies>
 void store_box(const Sum* boxes, C::Stored* c, i64 corner, const Loops& loops, const Limits& left,
-               const Scaling<Config>& scaling) {
+               const Epilogue& epilogue) {
   for_each_piece<C, Config::kThreads>(loops.c_strides, left, [&](auto width, BoxPlace at) {
     if (!at.inside) return;
     constexpr int kCount = width.kElements;
     constexpr int kRead = kCount * sizeof(Sum) > kChunkBytes ? kChunkBytes / sizeof(Sum) : kCount;
     using Piece = Vector<C::Stored, kCount>;
     Piece piece{};
-    if (scaling.reads_addend()) {
-      piece = *reinterpret_cast<const Piece*>(scaling.addend() + corner + at.global);
+    if (Epilogue::kHasAddend) {
+      piece = *reinterpret_cast<const Piece*>(epilogue.addend() + corner + at.global);
     }
 #pragma unroll
     for (int first = 0; first < kCount; first += kRead) {
@@ -79,7 +79,7 @@ void store_box(const Sum* boxes, C::Stored* c, i64 corner, const Loops& loops, c
 #pragma unroll
         for (int copy = 1; copy < kCopies; ++copy) sum = sum + copies[copy].at[lane];
         C::Stored& value = piece.at[first + lane];
-        value = narrow<C::Stored>(scaling(sum, value));
+        value = narrow<C::Stored>(epilogue(sum, value, corner + at.global + first + lane));
       }
     }
     store_whole(reinterpret_cast<Piece*>(c + corner + at.global), piece);
@@ -88,7 +88,7 @@ void store_box(const Sum* boxes, C::Stored* c, i64 corner, const Loops& loops, c
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     jax_gemm_skinny(const A::Stored* __restrict__ a, const B::Stored* __restrict__ b, C::Stored* c,
-                    const __grid_constant__ ScalingOperands<Config::Out> scaling,
+                    const __grid_constant__ EpilogueBuffers extras,
                     const __grid_constant__ Indices indices, const __grid_constant__ Loops loops) {
   using Sums = SUMS<Config>;
   constexpr int kStages = Config::kStages;
@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
   __syncthreads();
   const i64 corner =
       split * loops.outputs + pair.c() + row * loops.m.tiles.c + column * loops.n.tiles.c;
-  store_box<Sums::kCopies>(boxes, c, corner, loops, left, Scaling<Config>(scaling));
+  store_box<Sums::kCopies>(boxes, c, corner, loops, left, Epilogue(extras));
 }
 
 }  // namespace jax_gemm

@@ -3,7 +3,7 @@
 // accesses. The other blocks on the multiprocessor keep memory busy meanwhile.
 //
 // Config: In, Out, kM, kN, kK, kThreads, kResidentBlocks, kMatrices (a run), kTensorCores, Tiles,
-// the layouts A, B and C, and what Scaling asks for.
+// the layouts A, B and C, and what Epilogue asks for.
 #pragma once
 
 #include "common/batch.cuh"
@@ -16,7 +16,7 @@ namespace jax_gemm {
 
 template <class Config>
 void multiply_run(const typename Config::In* a, const typename Config::In* b,
-                  typename Config::Out* c, const ScalingOperands<typename Config::Out>& scaling,
+                  typename Config::Out* c, const EpilogueBuffers& extras,
                   const Indices& indices, i64 batch) {
   using In = typename Config::In;
   constexpr int kMatrices = Config::kMatrices;
@@ -29,8 +29,8 @@ void multiply_run(const typename Config::In* a, const typename Config::In* b,
 
   a_run.start_load(a, indices.a);
   b_run.start_load(b, indices.b);
-  const ResultRun<Config> c_run{{static_cast<u64>(first), batch - first}, Scaling<Config>(scaling)};
-  if (c_run.scaling.reads_addend()) c_run.start_load(scaling.addend);
+  const ResultRun<Config> c_run{{static_cast<u64>(first), batch - first}, Epilogue(extras)};
+  if constexpr (Epilogue::kHasAddend) c_run.start_load(c_run.epilogue.addend());
   wait_for_async_copies();
   __syncthreads();
   if constexpr (!Config::kTensorCores) {
@@ -46,9 +46,9 @@ void multiply_run(const typename Config::In* a, const typename Config::In* b,
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     jax_gemm_tiny(const Config::In* __restrict__ a, const Config::In* __restrict__ b,
-                  Config::Out* c, const ScalingOperands<Config::Out> scaling, const Indices indices,
+                  Config::Out* c, const __grid_constant__ EpilogueBuffers extras, const Indices indices,
                   i64 batch) {
-  multiply_run<Config>(a, b, c, scaling, indices, batch);
+  multiply_run<Config>(a, b, c, extras, indices, batch);
 }
 
 }  // namespace jax_gemm

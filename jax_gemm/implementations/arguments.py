@@ -20,6 +20,13 @@ def scaling_operands(problem: Problem) -> Pointers:
     return Pointers((*problem.extra_positions, None)[:3])
 
 
+def epilogue_buffers(problem: Problem, target: int | None = None) -> Pointers:
+    """`target` is the position of the buffer that takes the first result's place, if one does."""
+    first, *others = range(problem.position("c"), problem.scratch_position)
+    count = len(problem.last_steps.operands) if problem.last_steps else 0
+    return Pointers((target or first, *others, *(range(first - count, first) or [None])))
+
+
 def indices(problem: Problem) -> Pointers:
     if problem.indexing is None:
         return Pointers((None, None, problem.extra_positions[0] if problem.grouping else None))

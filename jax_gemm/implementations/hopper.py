@@ -1,13 +1,14 @@
 """16-bit floats, 8-bit integers, bools and some TF32 products on Hopper's tensor cores."""
 
 from jax_gemm.device import Device
-from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS
+from jax_gemm.elements import BYTE_TYPES, ELEMENTS, HALF_FLOATS
+from jax_gemm.epilogue import Epilogue
 from jax_gemm.implementations import arguments, hopper_loop, partial_sums, staging, xla_speed
 from jax_gemm.implementations import hopper_layout as layout
 from jax_gemm.implementations.hopper_tiling import BOX_SIDE, WARP_ROWS, Tiling, best_tiling
 from jax_gemm.implementations.source import kernel_source
-from jax_gemm.plan import Launch, Passes, Plan, Pointer, Words
-from jax_gemm.problem import Problem, ceil_div
+from jax_gemm.plan import Launch, Passes, Plan, Words
+from jax_gemm.problem import BUFFERS, Problem, ceil_div
 
 _REPACKED_BYTES_A_SECOND = 0.5e12
 
@@ -24,7 +25,25 @@ def refusal(problem: Problem, device: Device) -> str | None:
     staged, _ = layout.stage(problem)
     if len(staged.batch) > layout.MAX_BATCH_AXES:
         return f"its batch does not reduce to {layout.MAX_BATCH_AXES} axes"
+    if problem.epilogue and (cause := _epilogue_refusal(problem, problem.epilogue)):
+        return cause
     return arguments.extent_refusal(staged, BOX_SIDE)
+
+
+def _epilogue_refusal(problem: Problem, epilogue: Epilogue) -> str | None:
+    staged, repacks = layout.stage(problem)
+    dtypes = [*epilogue.result_dtypes, *(operand.dtype for operand in epilogue.operands)]
+    if max(ELEMENTS[dtype].bytes for dtype in dtypes) > 4:
+        return "its epilogue takes and gives at most 32 bits"
+    if staged.position("c") in repacks:
+        return "its result would be copied after the epilogue"
+    if any(x.walk[-1][0] % staged.n.size for x in epilogue.operands if not x.is_scalar):
+        return "an operand of the epilogue is broadcast along only a part of each row"
+    if len(set(epilogue.result_dtypes)) > 1 and not layout.has_aligned_result(staged):
+        return "results with unaligned rows must have one type"
+    if epilogue.is_gated and (staged.swapped or staged.position("b") in repacks):
+        return "it reads a second b only in place, and along the result's rows"
+    return None
 
 
 def _is_worth_tf32(problem: Problem) -> bool:
@@ -58,6 +77,17 @@ def advantage(problem: Problem, device: Device) -> str | None:
     )
     if xla_speed.is_slower_than(seconds + copied / _REPACKED_BYTES_A_SECOND, problem, device):
         return "XLA does not use the tensor cores for these integer types"
+    return None
+
+
+def epilogue_advantage(problem: Problem, epilogue: Epilogue) -> str | None:
+    """For a product that would otherwise stay with XLA."""
+    xla_can_fold = {step.operation for step in epilogue.work} <= {"add", "mul", "max", "convert"}
+    if (xla_can_fold and not epilogue.is_gated) or layout.stage(problem)[1] or problem.grouping:
+        return None
+    is_large = problem.outputs >= 2**22 and min(problem.m.size, problem.n.size) >= 256
+    if is_large and problem.dtype in HALF_FLOATS:
+        return "XLA would take the elementwise steps in another pass over the result"
     return None
 
 
@@ -140,26 +170,30 @@ def plan(problem: Problem, device: Device) -> Plan:
 def launch(tiling: Tiling, target: int) -> Launch:
     """`target` is the position of the buffer that it stores to."""
     problem, aligned = tiling.problem, tiling.aligned_result
-    result_map = layout.tensor_map(problem, "c", WARP_ROWS)._replace(buffer=target)
+    result_maps = [
+        layout.tensor_map(each, "c", WARP_ROWS)._replace(buffer=target + number)
+        for number, each in enumerate(layout.each_result(problem) if aligned else ())
+    ]
     batch_strides = [axis.c for axis in problem.batch[::-1]]
     batch_strides += [0] * (layout.MAX_BATCH_AXES - len(batch_strides))
     config = {
         **hopper_loop.config(tiling),
         "kAlignedRows": aligned,
-        "kAlignedPairs": aligned and problem.n.size % 2 == 0 and problem.element_bytes("c") > 1,
+        "kEvenColumns": problem.n.size % 2 == 0,
     }
-    preamble = f"#define ALIGNED_RESULT {int(aligned)}\n{hopper_loop.preamble(tiling)}"
+    preamble = f"#define RESULT_MAPS {len(result_maps)}\n#define GATED {int(problem.is_gated)}\n"
     operand_map = layout.window_map if problem.sums_groups else layout.tensor_map
+    maps = [operand_map(problem, buffer, BOX_SIDE) for buffer in BUFFERS[:2]]
+    if problem.is_gated:
+        maps.append(maps[1]._replace(buffer=problem.extra_positions[bool(problem.grouping)]))
     return hopper_loop.launch(
         tiling,
-        kernel_source("hopper.cuh", problem, config, preamble),
+        kernel_source("hopper.cuh", problem, config, preamble + hopper_loop.preamble(tiling)),
         (
-            operand_map(problem, "a", BOX_SIDE),
-            operand_map(problem, "b", BOX_SIDE),
-            *([result_map] if aligned else []),
-            Pointer(target),
+            *maps,
+            *result_maps,
+            arguments.epilogue_buffers(problem, target),
             Words((problem.m.size, problem.n.size, problem.m.c, *batch_strides)),
-            arguments.scaling_operands(problem),
             arguments.indices(problem),
         ),
     )

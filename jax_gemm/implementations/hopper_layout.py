@@ -1,5 +1,6 @@
 """Describes a problem's buffers as tensor maps."""
 
+import dataclasses
 import functools
 
 from jax_gemm.elements import HALF_FLOATS
@@ -60,7 +61,12 @@ def window_map(problem: Problem, buffer: Buffer, lines: int) -> TensorMap:
     return whole._replace(sizes=sizes, strides=(one, pitch, pitch, *unused))
 
 
+def each_result(problem: Problem) -> list[Problem]:
+    return [dataclasses.replace(problem, out_dtype=dtype) for dtype in problem.result_dtypes]
+
+
 def has_aligned_result(problem: Problem) -> bool:
+    problem = min(each_result(problem), key=lambda each: each.element_bytes("c"))
     whole_chunks = problem.n.size * problem.element_bytes("c") % _ALIGNMENT_BYTES == 0
     return whole_chunks if problem.groups_rows else is_mappable(problem, "c")
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from jax_gemm.device import Device
-from jax_gemm.elements import is_exact
+from jax_gemm.elements import ELEMENTS, is_exact
 from jax_gemm.implementations import hopper_layout as layout
 from jax_gemm.implementations import partial_sums
 from jax_gemm.problem import Axis, Buffer, Problem, ceil_div, round_up
@@ -33,6 +33,9 @@ _MEMORY_BYTES_PER_CYCLE = 2500
 _BLOCK_BYTES_PER_CYCLE = 24  # that one block's stages can draw from memory
 _LAUNCH_CYCLES = 3400
 _LEAST_SPLIT_BLOCKS = 8
+_LONG_EPILOGUE = 64
+_INSTRUCTIONS_PER_CYCLE = 100  # over the threads of both consumers
+MOST = [0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +61,37 @@ class Tiling:
         )
 
     @property
+    def width(self) -> int:
+        """Of the result."""
+        return self.tile_n // (2 if self.problem.is_gated else 1)
+
+    @property
     def is_legal(self) -> bool:
+        problem = self.problem
+        line = _LINE_BYTES // min(ELEMENTS[dtype].bytes for dtype in problem.result_dtypes)
         # The copy engine stores whole lines, which must not reach into the next tile.
-        if self.aligned_result and self.tile_n * self.problem.element_bytes("c") < _LINE_BYTES:
+        if self.aligned_result and self.width < line:
             return False
-        # Scaling, mirroring and staging single bytes take registers that the largest tiles lack.
-        stages_bytes = self.aligned_result and self.problem.element_bytes("c") == 1
-        sums = self.tile_m * self.tile_n // (128 if self.ping_pong else 256)
-        return sums <= 128 or not (self.problem.scaling or self.problem.gram or stages_bytes)
+        # A line that overlaps the one before would read an addend that has been overwritten.
+        in_place = problem.scaling and problem.scaling.in_place and self.aligned_result
+        if (in_place and self.width % line) or (problem.is_gated and self.width % BOX_SIDE):
+            return False
+        return self.tile_m * self.tile_n // (128 if self.ping_pong else 256) <= self._most_sums
+
+    @property
+    def _most_sums(self) -> int:
+        """Of a thread. Mirroring, staging single bytes and most epilogues take registers too."""
+        problem, epilogue = self.problem, self.problem.epilogue
+        stages_bytes = self.aligned_result and problem.element_bytes("c") == 1
+        if problem.scaling or problem.gram or stages_bytes:
+            return 128
+        if epilogue is None:
+            return 192
+        if epilogue.cost > _LONG_EPILOGUE:  # which is unrolled, and so slow to compile
+            return 64
+        loads = sum(not operand.is_scalar for operand in epilogue.operands)
+        is_light = self.aligned_result and not problem.grouping and len(epilogue.results) == 1
+        return MOST[0] or (192 if is_light and loads <= 1 and epilogue.cost <= 24 else 128)
 
     @property
     def cluster(self) -> int:
@@ -82,7 +108,7 @@ class Tiling:
 
     @property
     def columns(self) -> int:
-        return ceil_div(self.problem.n.size, self.tile_n * self.cluster_n)
+        return ceil_div(self.problem.n.size, self.width * self.cluster_n)
 
     @functools.cached_property
     def matrix_tiles(self) -> int:
@@ -157,6 +183,11 @@ class Tiling:
         epilogue *= 3 if self.problem.gram else 1
         # Ping-pong hides most of each epilogue but the last.
         each_tile, once = (0.25 * epilogue, epilogue) if self.ping_pong else (epilogue, 0)
+        if fused := self.problem.epilogue:
+            steps = self.tile_m * self.width * fused.cost / _INSTRUCTIONS_PER_CYCLE
+            each_tile *= len(fused.results)
+            unhidden = max(0.25 * steps, 1.5 * steps - self.k_blocks * k_block)
+            each_tile += unhidden if self.ping_pong else steps
         if self.cluster > 1:  # its blocks hold each other up
             each_tile, once = each_tile + 400, once + 1500
 
@@ -174,7 +205,8 @@ class Tiling:
         idle = self.device.multiprocessors // (self.cluster_tiles * self.cluster)
         splits = min(idle, self.k_blocks // _LEAST_SPLIT_BLOCKS)
         has_no_axis = problem.grouping or len(problem.batch) == layout.MAX_BATCH_AXES
-        if splits < 2 or is_exact(problem.dtype) or has_no_axis:
+        is_one_sum = problem.batch_invariant or problem.epilogue or is_exact(problem.dtype)
+        if splits < 2 or is_one_sum or has_no_axis:
             return None
         batch = (Axis(splits, 0, 0, problem.outputs), *problem.batch)
         partial = dataclasses.replace(partial_sums.unrounded(problem), batch=batch)

@@ -36,7 +36,7 @@ def plan(problem: Problem, device: Device) -> Plan:
         device.capability,
         (
             *arguments.matrix_pointers(problem),
-            arguments.scaling_operands(problem),
+            arguments.epilogue_buffers(problem),
             arguments.indices(problem),
             Words((outputs, total_size(kept[1:]), *arguments.axis_words([*kept, *summed]))),
         ),

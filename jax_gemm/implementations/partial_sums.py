@@ -15,7 +15,7 @@ _THREADS = 256
 def unrounded(problem: Problem) -> Problem:
     """The problem that has a partial result as its result."""
     wide = "float32" if problem.dtype in HALF_FLOATS else problem.dtype
-    return dataclasses.replace(problem, out_dtype=wide, scaling=None)
+    return dataclasses.replace(problem, out_dtype=wide, scaling=None, epilogue=None)
 
 
 def added_up(product: Launch, problem: Problem, device: Device, splits: int) -> Passes:
@@ -28,7 +28,7 @@ def added_up(product: Launch, problem: Problem, device: Device, splits: int) -> 
         (
             Pointer(problem.scratch_position),
             Pointer(problem.position("c")),
-            arguments.scaling_operands(problem),
+            arguments.epilogue_buffers(problem),
             Words((problem.outputs, splits)),
         ),
         blocks=ceil_div(problem.outputs, _THREADS // lanes),

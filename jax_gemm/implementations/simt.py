@@ -92,8 +92,9 @@ def plan(problem: Problem, device: Device) -> Plan:
 
 def plain_tile(problem: Problem, device: Device) -> Tile:
     tiles = TILES[_word_bytes(problem)]
-    # Mirroring the largest patches takes too long to compile.
-    usable = [x for x in tiles if not problem.gram or x.thread_rows * x.thread_columns <= 32]
+    # Mirroring the largest patches, or a long epilogue on them, takes too long to compile.
+    is_long = problem.gram or (problem.epilogue is not None and problem.epilogue.cost > 4)
+    usable = [x for x in tiles if not is_long or x.thread_rows * x.thread_columns <= 32]
     return best_tile(problem, device, usable)
 
 
@@ -160,6 +161,7 @@ def launch(
     *outer_summed, k = sorted(problem.k, key=lambda axis: axis.size)
     words = CHUNK_BYTES // _word_bytes(problem)
     stored = min(words * word_columns, CHUNK_BYTES // problem.element_bytes("c"))
+    one_by_one = problem.gram or problem.batch_invariant
     config: Fields = {
         "kBanksSums": False,
         **more_config,
@@ -172,7 +174,7 @@ def launch(
         "kResidentBlocks": tile.resident_blocks,
         "kBatchAxes": len(problem.batch_loops),
         "kOuterSummedAxes": len(outer_summed),
-        "kResultVector": _vector(problem, "c", problem.n, 1 if problem.gram else stored),
+        "kResultVector": _vector(problem, "c", problem.n, 1 if one_by_one else stored),
         "A": _layout(problem, "a", k, tile, words),
         "B": _layout(problem, "b", k, tile, words * word_columns),
     }
@@ -188,7 +190,7 @@ def launch(
         device.capability,
         (
             *arguments.matrix_pointers(problem),
-            arguments.scaling_operands(problem),
+            arguments.epilogue_buffers(problem),
             arguments.indices(problem),
             Words(loops),
         ),

@@ -171,7 +171,7 @@ def _product(division: Division, device: Device, splits: int) -> Launch:
         (
             *arguments.matrix_pointers(problem)[:2],
             Pointer(target),
-            arguments.scaling_operands(stored),
+            arguments.epilogue_buffers(stored),
             arguments.indices(problem),
             Words(loops),
         ),

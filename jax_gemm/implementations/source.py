@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from jax_gemm.elements import ELEMENTS
+from jax_gemm.implementations.epilogue_source import epilogue_config, epilogue_source
 from jax_gemm.problem import Problem
 
 # A number is a constant, a string names a type, and a mapping is a nested struct.
@@ -35,15 +36,17 @@ def kernel_source(header: str, problem: Problem, config: Fields, preamble: str =
         "kSumsPairs": problem.sums_pairs,
         "kGroupsRows": problem.groups_rows,
         "kSumsGroups": problem.sums_groups,
+        "kBatchInvariant": problem.batch_invariant,
+        **epilogue_config(problem),
     }
-    return configured(header, {**common, **config}, preamble)
+    return configured(header, {**common, **config}, f"{preamble}\n{epilogue_source(problem)}")
 
 
 def configured(header: str, config: Fields, preamble: str = "") -> str:
     """`header`, after a Config struct that holds `config`."""
     return "\n".join(
         [
-            '#include "common/axes.cuh"',
+            '#include "common/elementwise.cuh"',
             "namespace jax_gemm {",
             preamble,
             _struct("Config", config),

@@ -28,6 +28,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return f"it takes float32 and complex64, not {problem.dtype}"
     if problem.indexing:
         return "it takes no indices"
+    if problem.epilogue and problem.position("c") in _stage(problem)[1]:
+        return "its result would be copied after the epilogue"
     longest = max(problem.m.size, problem.n.size, problem.k_size)
     if max(longest, arguments.tile_count(problem, 8, 32)) > _MAX_EXTENT:
         return f"M, N, K and the number of tiles must each be at most {_MAX_EXTENT}"
@@ -98,14 +100,15 @@ def _real_product(problem: Problem, dtype: str) -> Problem:
     batch = Axis(problem.batch_size, a.matrices > 1, b.matrices > 1, 1)
     m, n = Axis(a.lines, a_line, 0, b.lines), Axis(b.lines, 0, b_line, 1)
     k = Axis(problem.k_size, a_k, b_k, 0)
-    return Problem((batch,), m, n, (k,), dtype, "float32", problem.highest, gram=problem.gram)
+    real = Problem((batch,), m, n, (k,), dtype, "float32", problem.highest, gram=problem.gram)
+    return dataclasses.replace(real, batch_invariant=problem.batch_invariant)
 
 
 def tilings(problem: Problem, device: Device, slow: bool) -> list[Tiling]:
     real = _real_product(problem, split_parts.part_dtype(slow))
     parts = split_parts.part_count(problem, slow)
     # With several parts a thread holds several sums an element. Mirroring is slow to compile.
-    widest = 128 if parts > 1 else 192 if problem.gram else 256
+    widest = 128 if parts > 1 or problem.epilogue else 192 if problem.gram else 256
     return [
         Tiling(
             real,
@@ -133,7 +136,8 @@ def _is_careful(tiling: Tiling) -> bool:
 
     They serve small results, where XLA is at its most accurate because it splits each sum.
     """
-    return tiling.problem.highest and tiling.tile_n == BOX_SIDE
+    problem = tiling.problem
+    return problem.highest and tiling.tile_n == BOX_SIDE and not problem.batch_invariant
 
 
 def _operand_config(operand: Operand) -> Fields:
@@ -144,17 +148,19 @@ def _operand_config(operand: Operand) -> Fields:
 def _product(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
     a, b = operands_of(problem)
     careful = _is_careful(tiling) and not slow  # whose data is promised only the bound
+    one_by_one = problem.gram or (slow and problem.batch_invariant)
     others = (problem.n.size, *(axis.c for axis in (problem.m, *problem.batch)))
     config: Fields = {
         **hopper_loop.config(tiling),
         "In": ELEMENTS[tiling.problem.dtype].kernel_type,
+        "Element": ELEMENTS[problem.dtype].kernel_type,
         "kABatchMask": 3,
         "kBBatchMask": 3,
         "kSlow": slow,
-        "kChains": 4 if careful else 1 + problem.highest,
+        "kChains": 4 if careful else 1 + (problem.highest or problem.batch_invariant),
         "kCompensated": careful,
         "kLoops": len(problem.batch_loops),
-        "kAlignedPairs": problem.n.c == 1 and math.gcd(*others) % 2 == 0 and not problem.gram,
+        "kAlignedPairs": problem.n.c == 1 and math.gcd(*others) % 2 == 0 and not one_by_one,
         "A": _operand_config(a),
         "B": _operand_config(b),
     }
@@ -173,7 +179,7 @@ def _product(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
             b.tensor_map(BOX_SIDE),
             Pointers(buffers),
             Words(layout),
-            arguments.scaling_operands(problem),
+            arguments.epilogue_buffers(problem),
         ),
     )
 

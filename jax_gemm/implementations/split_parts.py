@@ -19,6 +19,7 @@ from jax_gemm.problem import (
     ceil_div,
     power_of_two_at_least,
     power_of_two_at_most,
+    round_up,
     total_size,
 )
 
@@ -200,12 +201,16 @@ def part_dtype(slow: bool) -> str:
 
 
 def strip_counts(problem: Problem) -> tuple[int, ...]:
-    return tuple(map(ceil_div, (x.lines for x in operands_of(problem)), _STRIP))
+    """As StripCounts has them."""
+    rows, columns = map(ceil_div, (x.lines for x in operands_of(problem)), _STRIP)
+    return rows, columns, CHUNK_BYTES + round_up(problem.batch_size * rows * columns, CHUNK_BYTES)
 
 
 def scratch_bytes(problem: Problem) -> tuple[int, ...]:
     a, b = operands_of(problem)
-    verdicts = CHUNK_BYTES + problem.batch_size * math.prod(strip_counts(problem))
+    rows, columns, verdicts = strip_counts(problem)
+    if problem.batch_invariant:  # two bits for each element
+        verdicts += problem.batch_size * rows * columns * math.prod(_STRIP) // 4
     return (verdicts, *a.scratch_bytes, *(() if problem.gram else b.scratch_bytes))
 
 
@@ -225,6 +230,7 @@ def cut(problem: Problem, device: Device, slow: bool) -> Launch:
         "kParts": part_count(problem, slow),
         "kSlow": slow,
         "kGram": problem.gram,
+        "kBatchInvariant": problem.batch_invariant,
         "kThreads": _THREADS,
         "kResidentBlocks": _RESIDENT_BLOCKS,
         "kBatchAxes": len(problem.batch_loops),

@@ -140,7 +140,7 @@ def plan_tiling(problem: Problem, device: Device, tiling: Tiling, matrices: int)
     }
     pointers: tuple[Argument, ...] = (
         *arguments.matrix_pointers(problem),
-        arguments.scaling_operands(problem),
+        arguments.epilogue_buffers(problem),
         arguments.indices(problem),
     )
     launch = Launch(

@@ -27,6 +27,8 @@ def best_tiling(problem: Problem, device: Device) -> tuple[Tiling, int]:
 def tilings(problem: Problem, device: Device) -> Iterator[Tiling]:
     runs = runs_of(problem)
     yield from _register_tilings(problem, runs)
+    if problem.batch_invariant:  # one term after another, as in simt
+        return
     orders = itertools.starmap(_LaneOrders, itertools.product((False, True), repeat=3))
     if problem.dtype in HALF_FLOATS:
         yield from (_half_tiling(problem, runs, order) for order in orders)

@@ -28,24 +28,29 @@ def lower_product(
 
     With `scaling` the operands go on with alpha, and with beta and the addend if there is one.
     """
-    lhs, rhs = ctx.avals_in[:2]
-    (out,) = ctx.avals_out
     # XLA would copy an argument that is not ours to overwrite, and a kernel can just read it.
     if scaling and scaling.has_addend and not _compat.is_kept_argument(operands[-1]):
         scaling = scaling._replace(in_place=True)
 
     def as_native(arithmetic: Arithmetic) -> route.Native:
-        _, (lhs_batch, rhs_batch) = params["dimension_numbers"]
-        views = (
-            view_of(operands[0], lhs.shape, lhs_batch),
-            view_of(operands[1], rhs.shape, rhs_batch),
-        )
-        axes = product_axes(lhs.shape, rhs.shape, out.shape, views, params)
-        problem = Problem.from_axes(axes, arithmetic.operands, arithmetic.result)
+        avals = (*ctx.avals_in[:2], *ctx.avals_out)
+        problem, views, *_ = dense_native(avals, operands, params, arithmetic)
         problem = dataclasses.replace(problem, scaling=scaling)
         return route.Native(problem, views, functools.partial(_scaling_operands, arithmetic))
 
     return route.lower(ctx, operands, request, meaning, params["precision"], as_native)
+
+
+def dense_native(
+    avals: Sequence[Any], operands: Sequence[Any], params: Any, arithmetic: Arithmetic
+) -> route.Native:
+    """`avals` are those of the two operands and the result."""
+    (lhs, rhs, out), (_, (lhs_batch, rhs_batch)) = avals, params["dimension_numbers"]
+    views = view_of(operands[0], lhs.shape, lhs_batch), view_of(operands[1], rhs.shape, rhs_batch)
+    axes = product_axes(lhs.shape, rhs.shape, out.shape, views, params)
+    return route.Native(
+        Problem.from_axes(axes, arithmetic.operands, arithmetic.result), views, list
+    )
 
 
 def _scaling_operands(arithmetic: Arithmetic, *extras: jax.Array) -> list[jax.Array]:

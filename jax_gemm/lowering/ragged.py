@@ -1,5 +1,6 @@
 """Lowers a product whose rows fall into groups that only the device knows."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,23 +21,26 @@ def lower_ragged(
     precision: Any,
 ) -> Any:
     """The operands are those of the ragged primitive: a, b and the starts."""
-    lhs, rhs, _ = ctx.avals_in
-    (out,) = ctx.avals_out
-    sums_groups = out.ndim == 3
-
-    def as_native(arithmetic: Arithmetic) -> route.Native:
-        views = [view_of(operands[0], lhs.shape, ()), view_of(operands[1], rhs.shape, ())]
-        (a_row, a_k), (*b_group, b_k, b_column) = (view.strides for view in views)
-        rows, columns = out.shape[-2:]
-        if sums_groups:
-            a_row, a_k = a_k, a_row
-            groups = Axis(out.shape[0], 0, 0, rows * columns)
-        else:
-            groups = Axis(rhs.shape[0], 0, b_group[0], 0)
-        m, n = or_unit(Axis(rows, a_row, 0, columns)), or_unit(Axis(columns, 0, b_column, 1))
-        k = or_unit(Axis(rhs.shape[-2], a_k, b_k, 0))
-        types = (arithmetic.operands, arithmetic.result)
-        problem = Problem((groups,), m, n, (k,), *types, grouping=Grouping(sums_groups))
-        return route.Native(problem, views, lambda starts: [starts])
-
+    as_native = functools.partial(ragged_native, (*ctx.avals_in[:2], *ctx.avals_out), operands)
     return route.lower(ctx, operands, request, meaning, precision, as_native)
+
+
+def ragged_native(
+    avals: Sequence[Any], operands: Sequence[Any], arithmetic: Arithmetic
+) -> route.Native:
+    """`avals` are those of a, b and the result."""
+    lhs, rhs, out = avals
+    sums_groups = out.ndim == 3
+    views = [view_of(operands[0], lhs.shape, ()), view_of(operands[1], rhs.shape, ())]
+    (a_row, a_k), (*b_group, b_k, b_column) = (view.strides for view in views)
+    rows, columns = out.shape[-2:]
+    if sums_groups:
+        a_row, a_k = a_k, a_row
+        groups = Axis(out.shape[0], 0, 0, rows * columns)
+    else:
+        groups = Axis(rhs.shape[0], 0, b_group[0], 0)
+    m, n = or_unit(Axis(rows, a_row, 0, columns)), or_unit(Axis(columns, 0, b_column, 1))
+    k = or_unit(Axis(rhs.shape[-2], a_k, b_k, 0))
+    types = (arithmetic.operands, arithmetic.result)
+    problem = Problem((groups,), m, n, (k,), *types, grouping=Grouping(sums_groups))
+    return route.Native(problem, views, lambda starts: [starts])

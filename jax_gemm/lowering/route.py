@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,8 @@ import jax.numpy as jnp
 
 from jax_gemm import _compat, planner
 from jax_gemm.device import CPU, Device
+from jax_gemm.elements import REAL_PARTS, is_exact
+from jax_gemm.epilogue import Epilogue
 from jax_gemm.lowering.arithmetic import Arithmetic, choose_arithmetic, convert, is_highest
 from jax_gemm.lowering.views import View
 from jax_gemm.plan import Plan
@@ -27,6 +29,12 @@ extension.register_targets(planner.IMPLEMENTATIONS)
 class Decision(NamedTuple):
     product: str
     choice: Choice
+    problem: Problem | None = None
+    epilogue: Epilogue | None = None
+
+
+class DeclinedError(Exception):
+    """A product that was lowered on trial would be left to XLA. It may hold that Decision."""
 
 
 class Native(NamedTuple):
@@ -41,6 +49,7 @@ class Native(NamedTuple):
 _decisions: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar(
     "decisions", default=None
 )
+_on_trial = contextvars.ContextVar("on_trial", default=False)
 
 
 @contextlib.contextmanager
@@ -56,6 +65,22 @@ def dry_run() -> Iterator[list[Decision]]:
 
 def is_dry_run() -> bool:
     return _decisions.get() is not None
+
+
+def natively_or_else(first: Callable[[], Any], second: Callable[[], Any], optional: bool) -> Any:
+    """Lowers `second` instead if `first` would leave a product to XLA, or if `optional`, refuse."""
+    errors = (DeclinedError, planner.RefusalError) if optional else DeclinedError
+    token = _on_trial.set(True)
+    try:
+        with _compat.undone_on_error():
+            return first()
+    except errors as error:
+        declined = () if optional else error.args
+    finally:
+        _on_trial.reset(token)
+    for decision in declined:
+        record(decision)
+    return second()
 
 
 def lower(
@@ -75,63 +100,91 @@ def lower(
         return _compat.lower_function(meaning, ctx, operands, ctx.avals_in)
 
     def left_to_xla(reason: str) -> Any:
-        _record(product, Choice("xla", reason))
+        record(Decision(product, Choice("xla", reason)))
         return on_xla()
-
-    def only_xla_can(cause: str) -> Any:
-        if request.name is not None:
-            raise planner.refuse(request, product, cause, [])
-        return left_to_xla(cause)
 
     if request.name == "xla":
         return left_to_xla("asked for by name")
     if any(size == 0 for aval in ctx.avals_in for size in aval.shape):
         return left_to_xla("the product is empty")
-    device = native_device(ctx, warn=request.name is None)
+    if not jnp.issubdtype(out.dtype, jnp.inexact):  # exact sums have the same bits in any order
+        request = request._replace(batch_invariant=False)
+    arithmetic, device = native_terms(ctx, (lhs, rhs, out), precision, warn=request.allows_xla)
     if isinstance(device, str):
-        return only_xla_can(device)
-    arithmetic = choose_arithmetic(lhs.dtype, rhs.dtype, out.dtype, precision)
-    if isinstance(arithmetic, str):
-        return only_xla_can(arithmetic)
+        if not request.allows_xla:
+            raise planner.refuse(request, product, device, [])
+        return left_to_xla(device)
 
     native = as_native(arithmetic)
-    problem = _with_arithmetic(native, (lhs, rhs, out), precision)
-    name, _, plan, real = choice = planner.choose(problem, device, request)
-    _record(product, choice)
-    if plan is None or is_dry_run():
+    problem = with_arithmetic(native, (lhs, rhs, out), precision, request)
+    name, reason, plan, real = choice = planner.choose(problem, device, request)
+    if plan is None:
+        return left_to_xla(reason)
+    record(Decision(product, choice, problem))
+    if is_dry_run():
         return on_xla()
 
     def run(a: jax.Array, b: jax.Array, *rest: jax.Array) -> jax.Array:
         inputs = [*map(arithmetic.to_operand, (a, b), real), *native.extras(*rest)]
         result = jax.ShapeDtypeStruct(out.shape, jnp.dtype(arithmetic.result))
-        computed = run_plan(name, plan, inputs, result, problem.scaling)
+        (computed,) = run_plan(name, plan, inputs, [result], problem.scaling)
         return convert(native.finish(plan, computed), out.dtype)
 
-    values = [*(view.source for view in native.views), *operands[2:]]
-    shapes = [*(view.source_shape for view in native.views), *(x.shape for x in ctx.avals_in[2:])]
-    avals = [
-        jax.core.ShapedArray(shape, x.dtype) for shape, x in zip(shapes, ctx.avals_in, strict=True)
-    ]
-    return _compat.lower_function(run, ctx, values, avals)
+    return lower_on_sources(run, ctx, operands, dict(enumerate(native.views)))
 
 
-def _record(product: str, choice: Choice) -> None:
+def native_terms(
+    ctx: Any, avals: Sequence[Any], precision: Any, warn: bool
+) -> tuple[Any, Device | str]:
+    """The Arithmetic and the device, or in the device's place why only XLA can run this product."""
+    device = native_device(ctx, warn)
+    arithmetic = choose_arithmetic(avals[0].dtype, avals[1].dtype, avals[2].dtype, precision)
+    is_arithmetic_the_cause = isinstance(arithmetic, str) and not isinstance(device, str)
+    return arithmetic, str(arithmetic) if is_arithmetic_the_cause else device
+
+
+def lower_on_sources(
+    function: Callable[..., Any],
+    ctx: Any,
+    operands: Sequence[Any],
+    views: Mapping[int, View],
+    several: bool = False,
+) -> Any:
+    """Lowers `function` of the operands, with the source of each view in its operand's place."""
+    values, avals = list(operands), [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
+    for place, view in views.items():
+        values[place] = view.source
+        avals[place] = jax.core.ShapedArray(view.source_shape, _source_dtype(avals[place], view))
+    return _compat.lower_function(function, ctx, values, avals, several)
+
+
+def _source_dtype(aval: Any, view: View) -> Any:
+    return jnp.dtype(REAL_PARTS[aval.dtype.name]) if view.real else aval.dtype
+
+
+def record(decision: Decision) -> None:
+    if decision.choice.plan is None and _on_trial.get():
+        raise DeclinedError(decision)
     if (decisions := _decisions.get()) is not None:
-        decisions.append(Decision(product, choice))
+        decisions.append(decision)
 
 
-def _with_arithmetic(native: Native, avals: Sequence[Any], precision: Any) -> Problem:
+def with_arithmetic(
+    native: Native, avals: Sequence[Any], precision: Any, request: Request
+) -> Problem:
     problem = native.problem
     is_complex = problem.dtype.startswith("complex")
     first, second = (view.conjugated and is_complex for view in native.views)
     types = [aval.dtype.name for aval in avals]
-    real = [is_complex and not name.startswith("complex") for name in types[:2]]
+    sources = map(_source_dtype, avals, native.views)
+    real = [is_complex and dtype.kind != "c" for dtype in sources]
     return dataclasses.replace(
         problem,
         real=(real[0] and not real[1], real[1] and not real[0]),
         highest=is_highest(precision),
         converted=types != [problem.dtype, problem.dtype, problem.out_dtype],
         conjugated=(first, second),
+        batch_invariant=request.batch_invariant and not is_exact(problem.dtype),
     )
 
 
@@ -153,7 +206,10 @@ def native_device(ctx: Any, warn: bool) -> Device | str:
     ):
         return "its sizes are symbolic"
     if _compat.may_be_sharded(ctx):
-        return "its operands may be sharded, and a custom call would gather them; use jax.shard_map"
+        return (
+            "its operands may be sharded, and a custom call would gather them; "
+            "use jax.shard_map, or a mesh whose axes are all Explicit"
+        )
     return CPU if platform == "cpu" else usable_gpu(warn)
 
 

@@ -30,7 +30,7 @@ def lower_to_complex(ctx: Any, *operands: Any) -> Any:
         if not device.is_gpu:
             return jax.ffi.ffi_call(target_name("to_complex"), result)(*parts)
         plan = to_complex.plan(out.size, parts[0].dtype.itemsize, device)
-        return run_plan("to_complex", plan, parts, result)
+        return run_plan("to_complex", plan, parts, [result])[0]
 
     avals: Sequence[Any] = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
     return _compat.lower_function(interleave, ctx, operands, avals)

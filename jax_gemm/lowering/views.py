@@ -1,4 +1,4 @@
-"""Sees through the transpositions, broadcasts and conjugations that made an operand."""
+"""Sees through the transpositions, broadcasts, conjugations and complex casts behind an operand."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -12,6 +12,7 @@ class View(NamedTuple):
     source_shape: tuple[int, ...]
     strides: tuple[int, ...]  # into the source, for each axis of the operand
     conjugated: bool = False
+    real: bool = False  # though the operand is complex
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -23,8 +24,12 @@ def view_of(value: Any, shape: Sequence[int], batch_axes: Collection[int]) -> Vi
     source_shape = tuple(shape)
     # Where each axis of the operand is in `value`, if it has more than one element there.
     places = {axis: axis for axis, size in enumerate(shape) if size > 1}
-    conjugated = False
+    conjugated = real = False
     while True:
+        cast = _inputs(value, "stablehlo.convert")
+        if cast and _compat.is_real_part_type(cast[0], value):
+            value, real = cast[0], True
+            continue
         if (plain := _before_conjugation(value)) is not None:
             value, conjugated = plain, not conjugated
             continue
@@ -37,7 +42,7 @@ def view_of(value: Any, shape: Sequence[int], batch_axes: Collection[int]) -> Vi
         value, source_shape = earlier, earlier_shape
     strides = row_major_strides(source_shape)
     operand_strides = (strides[places[axis]] if axis in places else 0 for axis in range(len(shape)))
-    return View(value, source_shape, tuple(operand_strides), conjugated)
+    return View(value, source_shape, tuple(operand_strides), conjugated, real)
 
 
 def _inputs(value: Any, name: str) -> Sequence[Any]:

@@ -43,7 +43,7 @@ def define_jvp(primitive: core.Primitive) -> None:
 
 
 def require_xla(operation: str, request: Request) -> None:
-    if request.name not in (None, "xla"):
+    if not request.allows_xla:
         raise ValueError(
             f"{operation}: implementation {request.name!r} cannot run on sharded operands, which "
             "a custom call would gather; use jax.shard_map. These can: 'xla'."

@@ -18,12 +18,13 @@ def dot_general(
     *,
     out_sharding: Any = None,
     implementation: str | None = None,
+    batch_invariant: bool = False,
     **options: Any,
 ) -> jax.Array:
     """`jax.lax.dot_general`, on the fastest known implementation. Fits Flax's `dot_general=`.
 
     Args:
-        implementation: As for `matmul`.
+        implementation, batch_invariant: As for `matmul`.
         options: Keywords that a newer JAX has added. Only XLA runs a product that uses one.
 
     Examples:
@@ -35,6 +36,7 @@ def dot_general(
         lhs,
         rhs,
         implementation=implementation,
+        batch_invariant=batch_invariant,
         dimension_numbers=frozen(dimension_numbers),
         precision=frozen(precision),
         preferred_element_type=preferred_element_type,

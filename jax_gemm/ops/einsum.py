@@ -31,11 +31,12 @@ def einsum(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Any = None,
     implementation: str | None = None,
+    batch_invariant: bool = False,
 ) -> jax.Array:
     """`jax.numpy.einsum`, with each of its products on the fastest known implementation.
 
     Args:
-        implementation: As for `matmul`. It applies to every product in the contraction.
+        implementation, batch_invariant: As for `matmul`. They apply to each of its products.
 
     Examples:
         >>> gate, state = jnp.ones((2, 2)), jnp.ones((8, 2, 4))
@@ -57,6 +58,7 @@ def einsum(
     return _einsum(
         *(x.__jax_array__() if getattr(x, "__jax_array__", None) else x for x in operands),
         implementation=implementation,
+        batch_invariant=batch_invariant,
         subscripts=subscripts,
         optimize=frozen(optimize),
         precision=precision,

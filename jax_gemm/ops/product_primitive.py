@@ -17,7 +17,9 @@ from jax.interpreters import ad
 
 from jax_gemm import _compat
 from jax_gemm.lowering.product import lower_product
-from jax_gemm.lowering.route import describe
+from jax_gemm.lowering.route import describe, natively_or_else
+from jax_gemm.ops import invariant
+from jax_gemm.ops.per_shard import per_shard
 from jax_gemm.ops.rules import define_rules
 from jax_gemm.planner import Request, refuse
 
@@ -26,12 +28,12 @@ product_p = core.Primitive("jax_gemm_dot_general")
 
 def reroute(function: Callable[..., jax.Array], *arguments: Any, request: Request) -> jax.Array:
     """`function(*arguments)`, with our primitive in place of each `dot_general`."""
-    return _compat.run_edited(function, arguments, functools.partial(_swap_products, request))
+    return _compat.run_edited(function, arguments, functools.partial(swap_products, request))
 
 
 def _can_swap(eqn: core.JaxprEqn, request: Request) -> bool:
     feature = _compat.foreign_feature(eqn.params)
-    if feature and request.name not in (None, "xla"):
+    if feature and not request.allows_xla:
         raise refuse(
             request,
             describe(*(var.aval for var in (*eqn.invars, *eqn.outvars))),
@@ -41,7 +43,7 @@ def _can_swap(eqn: core.JaxprEqn, request: Request) -> bool:
     return feature is None
 
 
-def _swap_products(request: Request, jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
+def swap_products(request: Request, jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
     inputs = [*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]
     uses = collections.Counter(var for var in inputs if isinstance(var, core.Var))
     eqns: list[core.JaxprEqn] = []
@@ -82,7 +84,23 @@ def _meaning(lhs: Any, rhs: Any, *, result_axes: tuple[int, ...], **dot: Any) ->
 
 
 def _lower(ctx: Any, *operands: Any, request: Request, **params: Any) -> Any:
-    return lower_product(ctx, operands, request, functools.partial(_meaning, **params), params)
+    avals, numbers = (*ctx.avals_in, *ctx.avals_out), params["dimension_numbers"]
+
+    def multiply(lhs: Any, rhs: Any, numbers: Any = numbers, dtype: Any = avals[2].dtype) -> Any:
+        own = {"dimension_numbers": numbers, "preferred_element_type": dtype, "out_sharding": None}
+        return product_p.bind(lhs, rhs, request=request, **{**params, **own})
+
+    def lowered(function: Callable[..., jax.Array]) -> Any:
+        return _compat.lower_function(function, ctx, operands, ctx.avals_in)
+
+    meaning = functools.partial(_meaning, **params)
+    is_sized = all(isinstance(size, int) and size for aval in avals for size in aval.shape)
+    if is_sized and request.name != "xla" and _compat.is_split_explicitly(avals):
+        sharded = per_shard(multiply, avals, params, whole_sums=request.batch_invariant)
+        return natively_or_else(lambda: lowered(sharded), lambda: lowered(meaning), optional=False)
+    if is_sized and request.batch_invariant and invariant.needs_reducing(avals, numbers):
+        return lowered(functools.partial(invariant.reduced, multiply, avals[2].dtype, numbers))
+    return lower_product(ctx, operands, request, meaning, params)
 
 
 def _batch(

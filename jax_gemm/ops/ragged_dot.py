@@ -9,8 +9,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_gemm import _compat, planner
 from jax_gemm.ops import operands
 from jax_gemm.ops.bilinear import Product, require_xla
-from jax_gemm.ops.dot_general import dot_general
 from jax_gemm.ops.eager import jit_when_eager
+from jax_gemm.ops.product_primitive import reroute
 from jax_gemm.ops.ragged_axes import RaggedAxes
 from jax_gemm.ops.twin import frozen
 
@@ -86,7 +86,7 @@ def ragged_dot_general(
             )
     static = (
         *(ragged_dot_dimension_numbers, frozen(precision), preferred_element_type),
-        *(out_sharding, implementation),
+        *(out_sharding, planner.Request(implementation)),
     )
     return _run(static, *arrays, sizes, offset)
 
@@ -106,16 +106,20 @@ def _checked_type(lhs: Any, rhs: Any, sizes: Any, offset: Any, numbers: Any, **o
         return jax.eval_shape(function, *plain, jax.ShapeDtypeStruct(shape, "int32")).dtype
 
 
-def _traced(static: Any, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
-    numbers, precision, preferred, out_sharding, implementation = static
+def traced_ragged_dot(static: Any, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
+    """Of arguments that have been checked, or that JAX's own primitive was given."""
+    numbers, precision, preferred, out_sharding, request = static
     options = {"precision": precision, "preferred_element_type": preferred}
     dtype = _checked_type(lhs, rhs, sizes, offset, numbers, **options)
     (ragged,), (_, (batch, _)) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers
     if ragged in batch:  # every matrix is a product of its own, whatever its group
-        options |= {"out_sharding": out_sharding, "implementation": implementation}
-        return dot_general(lhs, rhs, numbers.dot_dimension_numbers, **options)
+        options |= {
+            "out_sharding": out_sharding,
+            "dimension_numbers": numbers.dot_dimension_numbers,
+        }
+        return reroute(functools.partial(lax.dot_general, **options), lhs, rhs, request=request)
 
-    product = Product(dtype, operands.settled_precision(precision), planner.Request(implementation))
+    product = Product(dtype, operands.settled_precision(precision), request)
     multiply = functools.partial(
         RaggedAxes.of(numbers, np.ndim(lhs), np.ndim(rhs)).multiply, product
     )
@@ -130,4 +134,4 @@ def _traced(static: Any, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Arr
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 
 
-_run = jit_when_eager(_NAME, _traced)
+_run = jit_when_eager(_NAME, traced_ragged_dot)

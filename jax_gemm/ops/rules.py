@@ -31,7 +31,8 @@ def define_rules(
         axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], **params: Any
     ) -> Any:
         if all(axis is None for axis in axes):
-            return primitive.bind(*operands, **params), None
+            result = primitive.bind(*operands, **params)
+            return result, [None] * len(result) if primitive.multiple_results else None
         return batch(axis_data, operands, axes, **params)
 
     primitive.def_abstract_eval(abstract_eval)

@@ -19,17 +19,19 @@ def frozen(value: Any) -> Any:
 
 
 def twin(operation: str, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """`call(*arrays, implementation, **options)`, where `function` takes the arrays and options."""
+    """`function`, called with its arrays, its options as keywords, and ours."""
 
     def traced(static: Any, *arrays: Any) -> jax.Array:
-        implementation, options = static
+        request, options = static
         bound = functools.partial(function, **dict(options))
-        return reroute(bound, *arrays, request=planner.Request(implementation))
+        return reroute(bound, *arrays, request=request)
 
     run = jit_when_eager(operation, traced)
 
-    def call(*arrays: Any, implementation: str | None, **options: Any) -> jax.Array:
-        planner.check_name(operation, implementation)
-        return run((implementation, tuple(options.items())), *arrays)
+    def call(
+        *arrays: Any, implementation: str | None, batch_invariant: bool, **options: Any
+    ) -> jax.Array:
+        request = planner.checked_request(operation, implementation, batch_invariant)
+        return run((request, tuple(options.items())), *arrays)
 
     return call

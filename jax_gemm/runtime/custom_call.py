@@ -20,9 +20,9 @@ def run_plan(
     name: str,
     plan: Plan,
     operands: Sequence[jax.Array],
-    result: jax.ShapeDtypeStruct,
+    results: Sequence[jax.ShapeDtypeStruct],
     scaling: Scaling | None = None,
-) -> jax.Array:
+) -> Sequence[jax.Array]:
     """In place, the result takes the addend's buffer, which XLA copies if it is still in use."""
     has_addend, in_place = (scaling.has_addend, scaling.in_place) if scaling else (False, False)
     repacks = dict(plan.repacks)
@@ -36,13 +36,14 @@ def run_plan(
     # cuBLAS reads its addend from the result's buffer and nowhere else.
     aliases = {ADDEND: 0} if has_addend and (in_place or isinstance(plan.call, BlasSteps)) else {}
     if repack is None:
-        return make_call(name, plan.call, operands, result, aliases)[0]
+        return make_call(name, plan.call, operands, results, aliases)[: len(results)]
+    (result,) = results
     lines = jax.ShapeDtypeStruct(
         (result.size // repack.line_length, repack.line_length), result.dtype
     )
-    packed = make_call(name, plan.call, operands, lines, aliases)[0]
+    packed = make_call(name, plan.call, operands, [lines], aliases)[0]
     packed = packed.reshape([repack.shape[axis] for axis in repack.permutation])
-    return lax.transpose(packed, np.argsort(repack.permutation).tolist()).reshape(result.shape)
+    return [lax.transpose(packed, np.argsort(repack.permutation).tolist()).reshape(result.shape)]
 
 
 def _repacked(operand: jax.Array, repack: Repack) -> jax.Array:
@@ -66,11 +67,11 @@ def make_call(
     name: str,
     call: Call,
     operands: Sequence[jax.Array],
-    result: jax.ShapeDtypeStruct,
+    wanted: Sequence[jax.ShapeDtypeStruct],
     aliases: dict[int, int],
 ) -> Sequence[jax.Array]:
-    """Returns the result, and then any scratch."""
-    results = [result, *(jax.ShapeDtypeStruct((size,), np.uint8) for size in _scratch(call))]
+    """Returns the wanted results, and then any scratch."""
+    results = [*wanted, *(jax.ShapeDtypeStruct((size,), np.uint8) for size in _scratch(call))]
     buffers = [*map(_buffer_type, operands), *map(_buffer_type, results)]
     if isinstance(call, HostLoops):
         attributes = {"recipe": recipe.encode_host_loops(call)}

@@ -1,8 +1,8 @@
-// gemm's last step, alpha * sum + beta * addend. By BLAS's rules a factor of zero keeps its term
-// out, NaN or not.
+// gemm's alpha and beta, for the kernels around the libraries that take them as they are. Ours run
+// them as an epilogue.
 #pragma once
 
-#include "common/numeric.cuh"
+#include "common/elementwise.cuh"
 
 namespace jax_gemm {
 
@@ -27,22 +27,12 @@ class Scaling {
   }
 
   bool reads_product() const { return !Config::kScaled || !is_zero(alpha_); }
-  bool reads_addend() const { return Config::kHasAddend && !is_zero(beta_); }
-  const Out* addend() const { return addend_; }
-
-  Sum scaled(Sum sum) const { return reads_product() ? multiply_add(alpha_, sum, Sum{}) : Sum{}; }
-  Sum added(Sum scaled, Out addend) const { return multiply_add(beta_, widen(addend), scaled); }
-
-  // `addend` is ignored unless reads_addend().
-  Sum operator()(Sum sum, Out addend) const {
-    if constexpr (Config::kScaled) sum = scaled(sum);
-    if constexpr (Config::kHasAddend) sum = reads_addend() ? added(sum, addend) : sum;
-    return sum;
-  }
 
   // The result's element at `offset`.
   Out finish(Sum sum, i64 offset) const {
-    return narrow<Out>((*this)(sum, reads_addend() ? addend_[offset] : Out{}));
+    if constexpr (Config::kScaled) sum = add_term(alpha_, sum, Sum{});
+    if constexpr (Config::kHasAddend) sum = add_term(beta_, widen(addend_[offset]), sum);
+    return narrow<Out>(sum);
   }
 
  private:

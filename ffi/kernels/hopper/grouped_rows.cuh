@@ -3,9 +3,9 @@
 // group, which touches only sums that are never stored.
 #pragma once
 
+#include "common/epilogue.cuh"
 #include "hopper/dense_scheduler.cuh"
-#include "hopper/tma_epilogue.cuh"
-#include "hopper/unaligned_epilogue.cuh"
+#include "hopper/unaligned_store.cuh"
 
 namespace jax_gemm {
 
@@ -74,70 +74,75 @@ class GroupScheduler {
   u32 first_group_ = 0, passed_ = 0;  // the tiles of the groups before it
 };
 
-// Stores only the rows of a tile's own group, and at the end clears the rows of no group. `Whole`
-// is the epilogue of a dense product. Config also has kAlignedRows.
+// Stores only the rows of a tile's own group, and at the end fills the rows of no group, whose sums
+// are zero. `Whole` is the store of a dense product. Config also has kAlignedRows.
 template <class Config, class Whole>
-class GroupEpilogue {
+class GroupStore {
   using Out = typename Config::Out;
-  using Sums = typename Geometry<Config>::SlabSums;
 
  public:
   static constexpr int kWarpBytes = Whole::kWarpBytes;
 
-  GroupEpilogue(Whole whole, Out* c, const StridedResult& layout, const int* starts, int groups)
-      : whole_(whole), c_(c), layout_(layout), starts_(starts), groups_(groups) {}
+  GroupStore(Whole whole, const EpilogueBuffers& buffers, const StridedResult& layout,
+             const int* starts, int groups)
+      : whole_(whole), buffers_(buffers), layout_(layout), starts_(starts), groups_(groups) {}
 
-  void prepare(const Tile&, int, u8*) const {}
-
-  void store(Tile tile, int row, const Sums& sums, u8* scratch) {
+  template <class Values>
+  __forceinline__ void store(Tile tile, int row, const Values& values, u8* scratch) {
     if (row >= tile.end) return;
     tile.batch = {};
     if constexpr (!Config::kAlignedRows) {
       const StridedResult clipped{tile.end, layout_.columns, layout_.row_stride};
-      UnalignedEpilogue<Config>(c_, clipped).store(tile, row, sums, scratch);
+      UnalignedStore<Config>(buffers_.results, clipped).store(tile, row, values, scratch);
     } else if (row + kWarpRows <= tile.end) {
-      whole_.store(tile, row, sums, scratch);
+      whole_.store(tile, row, values, scratch);
     } else {
-      store_last_rows(tile, row, sums);
+      store_last_rows(tile, row, values);
     }
   }
 
   void finish() {
-    clear(0, __ldg(starts_));
-    clear(__ldg(starts_ + groups_), layout_.rows);
+    fill(0, __ldg(starts_));
+    fill(__ldg(starts_ + groups_), layout_.rows);
     whole_.finish();
   }
 
  private:
-  void store_last_rows(const Tile& tile, int first_row, const Sums& sums) const {
+  template <class Values>
+  __forceinline__ void store_last_rows(const Tile& tile, int first_row, const Values& values) const {
     const int first_column = tile.column + lane_index() % 4 * 2;
     const int columns_left = static_cast<int>(layout_.columns) - first_column;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + 8 * half + lane_index() / 4;
-      Out* target = c_ + row * layout_.row_stride + first_column;
+      auto* target = buffers_.result<Values::kNumber>() + row * layout_.row_stride + first_column;
 #pragma unroll
-      for (int column = 0; column < Config::kTileN; column += 8) {
-        const auto* pair = sums + column / 2 + 2 * half;
-        if (row < tile.end && column < columns_left) store_pair(target + column, pair[0], pair[1]);
+      for (int column = 0; column < Geometry<Config>::kWidth; column += 8) {
+        const auto from = values.template from<8>(column);
+        if (row < tile.end && column < columns_left) { store_pair(target + column, from[2 * half], from[2 * half + 1]); }
       }
     }
   }
 
   // Shared among the consumers of all blocks.
-  void clear(i64 first_row, i64 end_row) const {
+  void fill(i64 first_row, i64 end_row) const {
     constexpr int kWidth = Config::kAlignedRows ? kChunkBytes / sizeof(Out) : 1;
     constexpr int kThreads = kConsumers * kWarpgroupThreads;
     const i64 per_row = layout_.columns / kWidth;
     const int thread = blockIdx.x * kThreads + threadIdx.x - kWarpgroupThreads;
     for (i64 at = first_row * per_row + thread; at < end_row * per_row;
          at += gridDim.x * kThreads) {
-      reinterpret_cast<Vector<Out, kWidth>*>(c_)[at] = {};
+      Vector<Out, kWidth> chunk;
+#pragma unroll
+      for (int lane = 0; lane < kWidth; ++lane) {
+        chunk.at[lane] = Epilogue(buffers_).finish(typename Geometry<Config>::Sum{}, at * kWidth + lane);
+      }
+      reinterpret_cast<Vector<Out, kWidth>*>(buffers_.result<0>())[at] = chunk;
     }
   }
 
   Whole whole_;
-  Out* c_;
+  const EpilogueBuffers& buffers_;
   const StridedResult& layout_;
   const int* starts_;
   int groups_;

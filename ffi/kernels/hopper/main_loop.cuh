@@ -13,7 +13,7 @@
 //              finish()          before the warp exits
 //
 // Config: In, kTileM, kTileN, kPingPong, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor,
-// kParts, kSharedBytes, and Wgmma, the instruction for this tile width, type and layout.
+// kParts, kGated, kSharedBytes, and Wgmma, the instruction for this tile width, type and layout.
 #pragma once
 
 #include "hopper/multiply.cuh"

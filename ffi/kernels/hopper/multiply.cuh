@@ -46,6 +46,26 @@ void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, in
   pipeline.release(in_flight);
 }
 
+// Sums the products of unlike parts into chains[0], so that exchanging a and b changes no bit: those
+// with a's part the smaller go into one chain, and their mirror images into the other.
+template <class Config, int kCount>
+void multiply_unlike_parts(Pipeline<Config>& pipeline, int slab, float (&chains)[2][kCount]) {
+  static_assert(Config::kParts <= 3, "only then is one part of every such product the first");
+#pragma unroll
+  for (int index = 0; index < (Config::kParts - 1) * kStepsABox; ++index) {
+    const int part = Config::kParts - 1 - index / kStepsABox, step = index % kStepsABox;
+    issue_step(pipeline, chains[0], slab, step, index > 0, part, 0);
+    issue_step(pipeline, chains[1], slab, step, index > 0, 0, part);
+  }
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin(chains);
+#pragma unroll
+  for (int at = 0; at < kCount; ++at) chains[0][at] += chains[1][at];
+  pin(chains);
+  wgmma_fence();
+}
+
 // For operands that are sums of kParts ever smaller parts. Products of the order of the last part
 // or larger are taken, smallest first. The tensor cores truncate as they add, an error that does
 // not average out, so they only sum kChains short chains of each stage, and ordinary adds do the
@@ -61,16 +81,19 @@ void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, int slab, float (&
     pipeline.wait_until_full();
     pin(chains);
     wgmma_fence();
+    if constexpr (Config::kBatchInvariant) multiply_unlike_parts(pipeline, slab, chains);
 #pragma unroll
     for (int chain = 0; chain < Config::kChains; ++chain) {
       // Each chain has all the terms of its steps, so it is exact wherever their true sum is.
-      bool started = Config::kCompensated && chain == 0;
+      bool started = (Config::kCompensated || Config::kBatchInvariant) && chain == 0;
 #pragma unroll
       for (int order = Config::kParts - 1; order >= 0; --order) {
 #pragma unroll
-        for (int index = 0; index < (order + 1) * kChainSteps; ++index, started = true) {
+        for (int index = 0; index < (order + 1) * kChainSteps; ++index) {
           const int a_part = index / kChainSteps, step = chain * kChainSteps + index % kChainSteps;
+          if (Config::kBatchInvariant && 2 * a_part != order) continue;
           issue_step(pipeline, chains[chain], slab, step, started, a_part, order - a_part);
+          started = true;
         }
       }
     }

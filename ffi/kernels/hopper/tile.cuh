@@ -47,6 +47,8 @@ template <class Config>
 struct Geometry {
   using Sum = typename Config::Wgmma::Sum;
   static constexpr int kBlockDepth = kLineBytes / sizeof(typename Config::In);
+  // Of the result. A gated tile has the sums of a second product in its right half.
+  static constexpr int kWidth = Config::kTileN / (Config::kGated ? 2 : 1);
   static constexpr int kABoxes = Config::kTileM / kBoxSide;
   static constexpr int kBBoxes = ceil_div(Config::kTileN, kBoxSide);
   static constexpr int kPartBytes = (kABoxes + kBBoxes) * kBoxBytes;

@@ -12,6 +12,7 @@ template <class Config>
 struct TmaLoader {
   const TensorMap& a;
   const TensorMap& b;
+  const TensorMap* gate = nullptr;  // the second product's b, with kGated
 
   void prefetch() const {
     jax_gemm::prefetch(a);
@@ -28,8 +29,12 @@ struct TmaLoader {
     using Shape = Geometry<Config>;
     load_operand<Shape::kABoxes, Config::kAKMajor, Config::kClusterN, Config::kABatchMask>(
         a, a_boxes, full, tile.row, k, a_batch);
-    load_operand<Shape::kBBoxes, Config::kBKMajor, Config::kClusterM, Config::kBBatchMask>(
-        b, b_boxes, full, tile.column, k, b_batch);
+    constexpr int kBoxes = Shape::kBBoxes / (Config::kGated ? 2 : 1);
+#pragma unroll
+    for (int first = 0; first < Shape::kBBoxes; first += kBoxes) {
+      load_operand<kBoxes, Config::kBKMajor, Config::kClusterM, Config::kBBatchMask>(
+          first ? *gate : b, b_boxes + first * kBoxBytes, full, tile.column, k, b_batch);
+    }
   }
 
  private:

@@ -36,8 +36,9 @@ struct Spans {
 
 // Narrows the product to that of one group, and runs it as a dense one.
 inline void multiply_group_tile(const In* a, const In* b, Out* c,
-                                const ScalingOperands<Out>& scaling, const Indices& indices,
+                                const EpilogueBuffers& extras, const Indices& indices,
                                 Loops loops, TilePlace place) {
+  i64 origin = 0;
   if constexpr (Config::kSumsGroups) {
     const int first = __ldg(indices.starts + place.matrix);
     loops.k.size = __ldg(indices.starts + place.matrix + 1) - first;
@@ -52,9 +53,9 @@ inline void multiply_group_tile(const In* a, const In* b, Out* c,
     if (place.row * Config::kTileM >= loops.m.size) return;
     if (!is_group) loops.k.size = 0;
     a += first * loops.m.a;
-    c += first * loops.m.c;
+    origin = first * loops.m.c;
   }
-  multiply_tile(a, b, c, scaling, indices, loops, place, [](int, int) { return true; });
+  multiply_tile(a, b, c, extras, indices, loops, place, [](int, int) { return true; }, origin);
 }
 
 }  // namespace jax_gemm

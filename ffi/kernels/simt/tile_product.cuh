@@ -1,12 +1,12 @@
 // One tile of a SIMT product, from finding its operands to storing it.
 //
 // Config: Out, kGram, kOuterSummedAxes, kResultVector (neighbouring columns in one store), and what
-// BlockProduct, Pairs and Scaling ask for. Macro: ARITHMETIC.
+// BlockProduct, Pairs and Epilogue ask for. Macro: ARITHMETIC.
 #pragma once
 
 #include "common/batch.cuh"
 #include "common/mirror.cuh"
-#include "common/scaling.cuh"
+#include "common/epilogue.cuh"
 #include "common/tile_grid.cuh"
 #include "simt/arithmetic.cuh"
 #include "simt/block_product.cuh"
@@ -28,7 +28,7 @@ struct Loops {
 
 template <class Wanted>
 void store(const Product& product, Out* c, i64 matrix, int first_row, int first_column,
-           const Loops& loops, const Scaling<Config>& scaling, Wanted wanted) {
+           const Loops& loops, const Epilogue& epilogue, Wanted wanted) {
   constexpr int kVector = Config::kResultVector;
   using Stored = Vector<Out, kVector>;
   static_assert(Product::kNeighbours % kVector == 0 && (!Config::kGram || kVector == 1));
@@ -46,19 +46,20 @@ void store(const Product& product, Out* c, i64 matrix, int first_row, int first_
     Stored values[Config::kThreadColumns / kVector] = {};
 #pragma unroll
     for (int j = 0; j < Config::kThreadColumns; j += kVector) {
-      if (scaling.reads_addend() && Product::column(j) < columns_left) {
-        values[j / kVector] = *reinterpret_cast<const Stored*>(scaling.addend() + offset(j));
+      if (Epilogue::kHasAddend && Product::column(j) < columns_left) {
+        values[j / kVector] = *reinterpret_cast<const Stored*>(epilogue.addend() + offset(j));
       }
     }
 #pragma unroll
     for (int j = 0; j < Config::kThreadColumns; j += kVector) {
       Stored& value = values[j / kVector];
-#pragma unroll
-      for (int lane = 0; lane < kVector; ++lane) {
-        value.at[lane] = narrow<Out>(scaling(product.sum(i, j + lane), value.at[lane]));
-      }
       const int column = first_column + Product::column(j);
       if (Product::column(j) >= columns_left || !wanted(row, column)) continue;
+#pragma unroll
+      for (int lane = 0; lane < kVector; ++lane) {
+        value.at[lane] =
+            narrow<Out>(epilogue(product.sum(i, j + lane), value.at[lane], offset(j) + lane));
+      }
       if constexpr (Config::kGram) {
         store_mirrored(c + offset(j), c + matrix + column * loops.m.c + row, row - column,
                        value.at[0]);
@@ -85,11 +86,11 @@ void add_in_stretches(Sums& product, int depth, Add add) {
   }
 }
 
-// Stores only where `wanted(row, column)`.
+// Stores only where `wanted(row, column)`, into a result that starts at the offset `origin`.
 template <class Wanted>
 void multiply_tile(const Config::A::Stored* a, const Config::B::Stored* b, Out* c,
-                   const ScalingOperands<Out>& scaling, const Indices& indices, const Loops& loops,
-                   TilePlace place, Wanted wanted) {
+                   const EpilogueBuffers& extras, const Indices& indices, const Loops& loops,
+                   TilePlace place, Wanted wanted, i64 origin = 0) {
   const int row = place.row * Config::kTileM, column = place.column * Config::kTileN;
   if (Config::kGram && column >= row + Config::kTileM) return;
   const int rows_left = loops.m.size - row, columns_left = loops.n.size - column;
@@ -109,7 +110,7 @@ void multiply_tile(const Config::A::Stored* a, const Config::B::Stored* b, Out* 
       });
     }
   }
-  store(product, c, pairs.c(), row, column, loops, Scaling<Config>(scaling), wanted);
+  store(product, c, origin + pairs.c(), row, column, loops, Epilogue(extras), wanted);
 }
 
 }  // namespace jax_gemm

@@ -14,6 +14,11 @@ inline bool falls_short(const Line& row, const Line& column, int depth, float su
   return fmaxf(fabsf(sum), overlap * (kSignificant * kSignificant)) < row.needed + column.needed;
 }
 
+// A complex sum is below 2 * depth * 2^(exponent + 1) * 2^(exponent + 1).
+inline bool may_overflow(int exponents, int depth) {
+  return exponents > 124 - (32 - __clz(depth - 1));
+}
+
 // For a whole warp. `sums` are a thread's own, and lines past the edge repeat the last one.
 inline Route judge(const Line* rows, const Line* columns, int rows_left, int columns_left,
                    int depth, const float* sums) {
@@ -24,9 +29,7 @@ inline Route judge(const Line* rows, const Line* columns, int rows_left, int col
                       __reduce_max_sync(~0u, own.faint), __reduce_max_sync(~0u, own.exponent)};
   const Line left = columns[lane], right = columns[lane + 32];
 
-  // A complex sum is below 2 * depth * 2^(exponent + 1) * 2^(exponent + 1).
-  const int headroom = 124 - (32 - __clz(depth - 1));
-  if (__any_sync(~0u, worst.exponent + max(left.exponent, right.exponent) > headroom)) {
+  if (__any_sync(~0u, may_overflow(worst.exponent + max(left.exponent, right.exponent), depth))) {
     return Route::kIeee;
   }
   if (!__any_sync(~0u, falls_short(worst, left, depth, 0) || falls_short(worst, right, depth, 0))) {
@@ -40,6 +43,21 @@ inline Route judge(const Line* rows, const Line* columns, int rows_left, int col
              falls_short(rows[row], columns[column], depth, sums[at]);
   }
   return __any_sync(~0u, fails) ? Route::kSlow : Route::kFast;
+}
+
+// The same for each sum alone, so that no line has a say in the route of another's sums.
+inline Choices judge_each(const Line* rows, const Line* columns, int depth, const float* sums) {
+  const int lane = lane_index();
+  Choices choices{};
+#pragma unroll
+  for (int at = 0; at < kStripColumns / 2; ++at) {
+    const Line row = rows[lane / 4 + at / 2 % 2 * 8];
+    const Line column = columns[at / 4 * 8 + lane % 4 * 2 + at % 2];
+    choices.ieee |= u32{may_overflow(row.exponent + column.exponent, depth)} << at;
+    choices.slow |= u32{falls_short(row, column, depth, sums[at])} << at;
+  }
+  choices.slow &= ~choices.ieee;
+  return choices;
 }
 
 }  // namespace jax_gemm

@@ -17,7 +17,7 @@ struct IeeeWork {
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     jax_gemm_split_ieee(const Config::A::Stored* __restrict__ a,
                         const Config::B::Stored* __restrict__ b, Out* c,
-                        const __grid_constant__ ScalingOperands<Out> scaling,
+                        const __grid_constant__ EpilogueBuffers extras,
                         const __grid_constant__ Indices indices,
                         const __grid_constant__ Loops loops, Verdicts* verdicts,
                         const __grid_constant__ IeeeWork work) {
@@ -32,9 +32,12 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
                                            place.column * kColumns)) {
       continue;
     }
-    multiply_tile(a, b, c, scaling, indices, loops, place, [&](int row, int column) {
-      return strips.takes(Route::kIeee, place.matrix, row * Config::kLinesOfA,
-                          column * Config::kLinesOfB);
+    multiply_tile(a, b, c, extras, indices, loops, place, [&](int row, int column) {
+      const bool strip_does = strips.takes(Route::kIeee, place.matrix, row * Config::kLinesOfA,
+                                           column * Config::kLinesOfB);
+      if (!Config::kBatchInvariant || !strip_does) return strip_does;
+      const u32 bits = strips.choices(place.matrix, row, column, row % 8 * 4 + column % 8 / 2).ieee;
+      return (bits >> (column % kStripColumns / 8 * 4 + row / 8 % 2 * 2 + column % 2) & 1) != 0;
     });
   }
 }

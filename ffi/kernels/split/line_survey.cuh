@@ -1,6 +1,6 @@
 // What is found out about a line as it is cut: first its range, and once it is scaled, its tally.
 //
-// Config: kParts, kSlow.
+// Config: kParts, kSlow, kBatchInvariant.
 #pragma once
 
 #include "split/lines.cuh"
@@ -28,7 +28,9 @@ struct alignas(8) Tally {
     const float size = fabsf(scaled);
     significant += size >= kSignificant;
     // The scaling itself may have flushed it to zero.
-    if (size < kWhole && value != 0) lost += fminf(size + 0x1p-100f, 0x1p-25f);
+    const float own = fminf(size + 0x1p-100f, 0x1p-25f);
+    // Equal terms add up to the same in any order.
+    if (size < kWhole && value != 0) lost += Config::kBatchInvariant ? 0x1p-25f : own;
   }
 };
 

@@ -21,10 +21,11 @@ struct alignas(16) Line {
   int exponent;  // of the largest entry on the slow route, or kWildExponent if that cannot hold it
 };
 
+// Each is a bit, since with Config::kBatchInvariant the elements of a strip may take several.
 enum class Route : u8 {
-  kFast,  // float16 parts of scaled lines
-  kSlow,  // one more part, in bfloat16, which has float32's range
-  kIeee,  // plain float32 arithmetic
+  kFast = 0,  // float16 parts of scaled lines
+  kSlow = 1,  // one more part, in bfloat16, which has float32's range
+  kIeee = 2,  // plain float32 arithmetic
 };
 
 // A route is chosen for each strip of the real product.
@@ -37,6 +38,12 @@ struct Verdicts {
 
 struct StripCounts {
   i64 rows, columns;  // in one matrix
+  i64 choices;        // the bytes from the start of the verdicts to the Choices, if there are any
+};
+
+// For one thread of a strip, a bit for each of its sums.
+struct alignas(8) Choices {
+  u32 slow, ieee;
 };
 
 // The fast route writes the verdicts and the others read them. With kGram there are none for the
@@ -53,12 +60,22 @@ struct StripMap {
   }
 
   Route& at(u32 matrix, int row, int column) const {
-    const i64 strip_row = matrix * counts.rows + row / kStripRows;
-    return (&verdicts.strips[0])[strip_row * counts.columns + column / kStripColumns];
+    return (&verdicts.strips[0])[number(matrix, row, column)];
   }
 
+  // Written only for a strip that has elements off the fast route.
+  Choices& choices(u32 matrix, int row, int column, int lane) const {
+    Choices* all = reinterpret_cast<Choices*>(reinterpret_cast<u8*>(&verdicts) + counts.choices);
+    return all[number(matrix, row, column) * 32 + lane];
+  }
+
+  i64 number(u32 matrix, int row, int column) const {
+    return (matrix * counts.rows + row / kStripRows) * counts.columns + column / kStripColumns;
+  }
+
+  // Whether the strip with this element does. Not for the fast route.
   bool takes(Route route, u32 matrix, int row, int column) const {
-    return has(row, column) && at(matrix, row, column) == route;
+    return has(row, column) && static_cast<u8>(at(matrix, row, column)) & static_cast<u8>(route);
   }
 
   template <int kRows, int kColumns>

@@ -103,9 +103,13 @@ struct SplitEpilogue {
                                     const Line* rows) const {
     const Line* columns = rows + kStripRows + kFirst;
     float* strip = sums + kFirst / 2;
-    if (is_ours(tile.batch.at[0], row, tile.column + kFirst, rows, columns, strip)) {
+    const u32 matrix = tile.batch.at[0];
+    if (is_ours(matrix, row, tile.column + kFirst, rows, columns, strip)) {
+      const u32 wanted = Config::kBatchInvariant && Config::kSlow
+                             ? strips.choices(matrix, row, tile.column + kFirst, lane_index()).slow
+                             : ~0u;
       unscale(rows, columns, strip);
-      writer.write(layout.matrices(tile).c, row, tile.column + kFirst, strip);
+      writer.write(layout.matrices(tile).c, row, tile.column + kFirst, strip, wanted);
     }
     if constexpr (kFirst + kStripColumns < Config::kTileN)
       store_strips<kFirst + kStripColumns>(tile, row, sums, rows);
@@ -125,13 +129,21 @@ struct SplitEpilogue {
                const float* sums) const {
     if constexpr (Config::kSlow) return strips.takes(Route::kSlow, matrix, row, column);
     if (!strips.has(row, column)) return false;
-    const Route route =
-        judge(rows, columns, layout.a_lines - row, layout.b_lines - column, layout.depth, sums);
-    if (lane_index() == 0) {
-      strips.at(matrix, row, column) = route;
-      if (route != Route::kFast) strips.verdicts.wanted[static_cast<int>(route)] = 1;
+    u8 routes = static_cast<u8>(
+        judge(rows, columns, layout.a_lines - row, layout.b_lines - column, layout.depth, sums));
+    if (Config::kBatchInvariant && routes) {
+      const Choices choices = judge_each(rows, columns, layout.depth, sums);
+      strips.choices(matrix, row, column, lane_index()) = choices;
+      routes = __any_sync(~0u, choices.slow) * static_cast<u8>(Route::kSlow) |
+               __any_sync(~0u, choices.ieee) * static_cast<u8>(Route::kIeee);
     }
-    return route == Route::kFast;
+    if (lane_index() == 0) {
+      strips.at(matrix, row, column) = static_cast<Route>(routes);
+      for (int route = 1; route <= 2; ++route) {
+        if (routes & route) strips.verdicts.wanted[route] = 1;
+      }
+    }
+    return Config::kBatchInvariant || !routes;  // the later routes then overwrite their elements
   }
 
   // In two steps, which stay in range wherever the result does.
@@ -150,11 +162,11 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
     jax_gemm_split(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
                    const __grid_constant__ SplitBuffers buffers,
                    const __grid_constant__ SplitLayout layout,
-                   const __grid_constant__ ScalingOperands<Config::Out> scaling,
+                   const __grid_constant__ EpilogueBuffers extras,
                    const __grid_constant__ DenseGrid grid) {
   if (Config::kSlow && !is_wanted(*buffers.verdicts, Route::kSlow)) return;
   const Strips strips{*buffers.verdicts, layout.strips};
-  const StripWriter<Config> writer(buffers.c, scaling, layout.m, layout.n);
+  const StripWriter<Config> writer(buffers.c, extras, layout.m, layout.n);
   run_main_loop<Config>(SplitScheduler{DenseScheduler<Config>(grid), strips},
                         PartsLoader{{a, b}, layout},
                         SplitEpilogue{buffers, layout, strips, writer});

@@ -4,42 +4,49 @@
 
 #include "common/batch.cuh"
 #include "common/mirror.cuh"
-#include "common/scaling.cuh"
+#include "common/epilogue.cuh"
 #include "hopper/tile.cuh"
 #include "split/lines.cuh"
 
 namespace jax_gemm {
 
-// Config: A and B with kComplex and kConjugated, kGram, kAlignedPairs (neighbouring columns can be
-// stored together), and what Scaling asks for.
+// Config: Element (of the product), A and B with kComplex and kConjugated, kGram, kAlignedPairs (neighbouring columns can be
+// stored together), and what Epilogue asks for.
 template <class Config>
 class StripWriter {
   using Out = typename Config::Out;
   static constexpr bool kComplexA = Config::A::kComplex, kComplexB = Config::B::kComplex;
+  using Element = typename Config::Element;
   // A thread's elements, for each 8 columns of the strip.
   static constexpr int kRows = kComplexA ? 1 : 2, kWidth = kComplexB ? 1 : 2;
   static constexpr int kGroups = kStripColumns / 8, kGroupColumns = 4 * kWidth;
 
  public:
-  StripWriter(Out* data, const ScalingOperands<Out>& scaling, const Axis& m, const Axis& n)
-      : data_(data), scaling_(scaling), m_(m), n_(n) {}
+  StripWriter(Out* data, const EpilogueBuffers& extras, const Axis& m, const Axis& n)
+      : data_(data), epilogue_(extras), m_(m), n_(n) {}
 
-  // `matrix` is an offset into the result, and `row` and `column` count lines.
-  void write(i64 matrix, int row, int column, const float* sums) const {
+  // `matrix` is an offset into the result, and `row` and `column` count lines. `wanted` has a bit
+  // for each of the thread's elements.
+  void write(i64 matrix, int row, int column, const float* sums, u32 wanted) const {
     const int lane = lane_index();
     row = kComplexA ? (row + lane / 4) / 2 + 4 * holds_imaginary_rows() : row + lane / 4;
     column = column / 2 * kWidth + lane % 4 * kWidth;
     const i64 corner = matrix + row * m_.c + column * n_.c;
     const int rows_left = m_.size - row, columns_left = n_.size - column;
-    // Visits the accesses that cover the thread's elements.
+    // `at` counts the thread's elements.
+    const auto down = [](int at) { return at / kWidth % kRows * 8; };
+    const auto across = [](int at) { return at / (kRows * kWidth) * kGroupColumns + at % kWidth; };
+    const auto offset = [&](int at) {
+      return corner + down(at) * m_.c +
+             across(at) * (Config::kAlignedPairs || Config::kGram ? 1 : n_.c);
+    };
+    const auto is_wanted = [&](int at) {
+      return down(at) < rows_left && across(at) < columns_left && wanted >> at & 1;
+    };
     const auto for_each_access = [&](auto visit) {
 #pragma unroll
       for (int at = 0; at < kGroups * kRows * kWidth; at += Config::kAlignedPairs ? kWidth : 1) {
-        const int down = at / kWidth % kRows * 8;
-        const int across = at / (kRows * kWidth) * kGroupColumns + at % kWidth;
-        const i64 offset =
-            corner + down * m_.c + across * (Config::kAlignedPairs || Config::kGram ? 1 : n_.c);
-        if (down < rows_left && across < columns_left) visit(at, down, across, offset);
+        if (is_wanted(at)) visit(at, down(at), across(at), offset(at));
       }
     };
     using Access = Vector<Out, Config::kAlignedPairs ? kWidth : 1>;
@@ -47,20 +54,20 @@ class StripWriter {
 
     // The result may be the addend, so the loads would otherwise each wait for a store.
     Access values[kGroups * kRows * kWidth / kCount] = {};
-    if (scaling_.reads_addend()) {
+    if (Epilogue::kHasAddend) {
       for_each_access([&](int at, int, int, i64 offset) {
-        values[at / kCount] = *reinterpret_cast<const Access*>(scaling_.addend() + offset);
+        values[at / kCount] = *reinterpret_cast<const Access*>(epilogue_.addend() + offset);
       });
     }
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      Out elements[kRows * kWidth];
+      Element elements[kRows * kWidth];
       assemble(sums + 4 * group, elements);
 #pragma unroll
       for (int own = 0; own < kRows * kWidth; ++own) {
         const int at = group * kRows * kWidth + own;
         Out& value = values[at / kCount].at[at % kCount];
-        value = scaling_(elements[own], value);
+        value = narrow<Out>(epilogue_(elements[own], value, offset(at), is_wanted(at)));
       }
     }
     [[maybe_unused]] Out* image = data_ + matrix + column * m_.c + row;
@@ -84,8 +91,8 @@ class StripWriter {
   }
 
   // From two columns of row lane / 4, and the same two of the row 8 further down.
-  template <class Element>
-  static void assemble(const float* sums, Element (&elements)[kRows * kWidth]) {
+  template <class Each>
+  static void assemble(const float* sums, Each (&elements)[kRows * kWidth]) {
     constexpr bool kBarA = Config::A::kConjugated, kBarB = Config::B::kConjugated;
     if constexpr (kComplexA) {
       // The lane with the real rows takes the upper pair of rows, and its partner the lower.
@@ -113,7 +120,7 @@ class StripWriter {
   }
 
   Out* data_;
-  Scaling<Config> scaling_;
+  Epilogue epilogue_;
   const Axis &m_, &n_;
 };
 

@@ -129,11 +129,12 @@ class DoubleTiles {
           const int j = held / kResultsARow;
           const int lane = kResultsARow * member + held % kResultsARow;
           if (Rows::exists(group, row_slot + i) && Columns::exists(lane, column_slot + j)) {
-            T* slot = c.at(matrix, Rows::index(group, row_slot + i),
-                           Columns::index(lane, column_slot + j));
-            *slot = c.scaled(Form::result(sums[i / Form::kRowSlots][j], i % Form::kRowSlots,
-                                          held % kResultsARow),
-                             slot);
+            const int row = Rows::index(group, row_slot + i);
+            const int column = Columns::index(lane, column_slot + j);
+            const T sum = Form::result(sums[i / Form::kRowSlots][j], i % Form::kRowSlots,
+                                       held % kResultsARow);
+            auto* slot = c.at(matrix, row, column);
+            *slot = narrow<typename Config::Out>(c.finished(sum, *slot, matrix, row, column));
           }
         }
       }

@@ -43,10 +43,10 @@ class HalfTiles {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           if (!Rows::exists(group, i + half)) continue;
-          Out* row = c.at(matrix, Rows::index(group, i + half), 0);
+          const int row = Rows::index(group, i + half);
 #pragma unroll
           for (int j = 0; j < Columns::kSlots; ++j) {
-            store(c, row, 2 * member, j, sums[j][2 * half], sums[j][2 * half + 1]);
+            store(c, matrix, row, 2 * member, j, sums[j][2 * half], sums[j][2 * half + 1]);
           }
         }
       }
@@ -82,16 +82,19 @@ class HalfTiles {
 
   // The sums of two neighbouring mma columns.
   template <class C>
-  static void store(const C& c, Out* row, int lane, int slot, float first, float second) {
-    Out* left = row + Columns::index(lane, slot);
+  static void store(const C& c, int matrix, int row, int lane, int slot, float first, float second) {
+    Out* line = c.at(matrix, row, 0);
+    const auto finished = [&](float sum, int column) {
+      return c.finished(sum, line[column], matrix, row, column);
+    };
+    const int left = Columns::index(lane, slot), right = Columns::index(lane + 1, slot);
     if constexpr (!Tiles::kBlockedColumns && Config::kN % 2 == 0) {
       if (Columns::exists(lane, slot)) {
-        store_pair(left, c.scaled(first, left), c.scaled(second, left + 1));
+        store_pair(line + left, finished(first, left), finished(second, left + 1));
       }
     } else {
-      Out* right = row + Columns::index(lane + 1, slot);
-      if (Columns::exists(lane, slot)) *left = narrow<Out>(c.scaled(first, left));
-      if (Columns::exists(lane + 1, slot)) *right = narrow<Out>(c.scaled(second, right));
+      if (Columns::exists(lane, slot)) line[left] = narrow<Out>(finished(first, left));
+      if (Columns::exists(lane + 1, slot)) line[right] = narrow<Out>(finished(second, right));
     }
   }
 };

@@ -101,12 +101,12 @@ class RegisterTiles {
 #pragma unroll
       for (int j = 0; j < Columns::kPerThread; j += Columns::kVector) {
         if (!Rows::exists(row_thread, row_slot) || !Columns::exists(column_thread, j)) continue;
-        auto* slot = reinterpret_cast<Vector<Out, Columns::kVector>*>(
-            c.at(matrix, row, Columns::index(column_thread, j)));
+        const int column = Columns::index(column_thread, j);
+        auto* slot = reinterpret_cast<Vector<Out, Columns::kVector>*>(c.at(matrix, row, column));
         auto vector = *slot;
 #pragma unroll
         for (int lane = 0; lane < Columns::kVector; ++lane) {
-          vector.at[lane] = narrow<Out>(c.scaled(sums[i][j + lane], &vector.at[lane]));
+          vector.at[lane] = narrow<Out>(c.finished(sums[i][j + lane], vector.at[lane], matrix, row, column + lane));
         }
         *slot = vector;
       }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/axes.cuh"
-#include "common/scaling.cuh"
+#include "common/epilogue.cuh"
 #include "common/shared_memory.cuh"
 
 namespace jax_gemm {
@@ -76,6 +76,15 @@ class Run {
       for_each_vector(nullptr, [&](const Moved* shared, i64 offset) {
         *reinterpret_cast<Moved*>(global + offset) = *shared;
       });
+    }
+  }
+
+  i64 global_offset(int matrix, int line, int position) const {
+    if constexpr (Layout::kDense) {
+      return (first_ + matrix) * kElements + line * Layout::kLength + position;
+    } else {
+      return Layout::Batch::offset(first_ + matrix) + Layout::Line::offset(line) +
+             Layout::Element::offset(position);
     }
   }
 
@@ -177,10 +186,13 @@ template <class Config>
 struct ResultRun
     : Run<typename Config::Out, typename Config::C, Config::kMatrices, Config::kThreads> {
   using Out = typename Config::Out;
-  Scaling<Config> scaling;
+  Epilogue epilogue;
 
-  // What to round and write to `slot`.
-  SumOf<Out> scaled(SumOf<Out> sum, const Out* slot) const { return scaling(sum, *slot); }
+  // What to round and write to an element's slot, which holds `addend`.
+  SumOf<Out> finished(SumOf<typename Config::In> sum, Out addend, int matrix, int row,
+                      int column) const {
+    return epilogue(sum, addend, this->global_offset(matrix, row, column));
+  }
 };
 
 }  // namespace jax_gemm

@@ -6,37 +6,38 @@
 
 namespace jax_gemm {
 
-// Config also has Out.
 template <class Config>
-class TmaEpilogue {
-  using Out = typename Config::Out;
-  using Sum = typename Geometry<Config>::Sum;
+class TmaStore {
   static constexpr int kBuffers = 2;  // more would cost the pipeline a stage
-  static constexpr int kColumns = kLineBytes / sizeof(Out);
   static constexpr int kBufferBytes = kWarpRows * kLineBytes;
-  static_assert(kColumns <= Config::kTileN);
+  static constexpr int kWidth = Geometry<Config>::kWidth;
 
  public:
   static constexpr int kWarpBytes = kBuffers * kBufferBytes;
 
-  explicit TmaEpilogue(const TensorMap& map) : map_(map) {}
+  const TensorMap* maps[Config::kResults];
+  u32 next_buffer = 0;
 
-  void store(const Tile& tile, int row, const typename Geometry<Config>::SlabSums& sums,
-             u8* scratch) {
+  template <class Values>
+  __forceinline__ void store(const Tile& tile, int row, const Values& values, u8* scratch) {
+    using Out = typename Values::Out;
+    constexpr int kColumns = kLineBytes / sizeof(Out);
+    static_assert(kColumns <= kWidth);
 #pragma unroll
-    for (int next = 0; next < Config::kTileN; next += kColumns) {
+    for (int next = 0; next < kWidth; next += kColumns) {
       // A last box that would overhang the tile moves back, and writes some columns again.
-      const int column = min(next, Config::kTileN - kColumns);
-      u8* buffer = scratch + next_buffer_ * kBufferBytes;
-      next_buffer_ = (next_buffer_ + 1) % kBuffers;
+      const int column = min(next, kWidth - kColumns);
+      const auto stretch = values.template from<kColumns>(column);
+      u8* buffer = scratch + next_buffer * kBufferBytes;
+      next_buffer = (next_buffer + 1) % kBuffers;
       wait_for_box_stores<kBuffers - 1>();
       __syncwarp();
-      stage(buffer, sums + column / 2);
+      stage<Out, kColumns>(buffer, stretch);
       fence_for_copy_engine();
       __syncwarp();
       if (elect_one()) {
         // Indices come back to the same matrices, which the result must not push out of L2.
-        store_box<Config::kIndexed>(map_, shared_address(buffer), tile.column + column, row,
+        store_box<Config::kIndexed>(*maps[Values::kNumber], shared_address(buffer), tile.column + column, row,
                                     tile.batch);
       }
     }
@@ -47,28 +48,27 @@ class TmaEpilogue {
  private:
   static int swizzled(int row, int byte) { return row * kLineBytes + (byte ^ row % 8 * 16); }
 
-  static void stage(u8* buffer, const Sum* sums) {
+  template <class Out, int kColumns, class Stretch>
+  static __forceinline__ void stage(u8* buffer, const Stretch& values) {
     const int lane = lane_index();
     if constexpr (sizeof(Out) == 2) {
 #pragma unroll
       for (int column = 0; column < kColumns; column += 16) {
-        const float* from = sums + column / 2;
+        const auto packed = [&](int at) {
+          return narrow_packed<Out>(values[column / 2 + at], values[column / 2 + at + 1]);
+        };
         store_matrices(shared_address(buffer) + swizzled(lane % 16, 2 * column + lane / 16 * 16),
-                       narrow_packed<Out>(from[0], from[1]), narrow_packed<Out>(from[2], from[3]),
-                       narrow_packed<Out>(from[4], from[5]), narrow_packed<Out>(from[6], from[7]));
+                       packed(0), packed(2), packed(4), packed(6));
       }
     } else {
 #pragma unroll
       for (int pair = 0; pair < kColumns / 4; ++pair) {
         const int byte = (pair / 2 * 8 + lane % 4 * 2) * sizeof(Out);
         store_pair(reinterpret_cast<Out*>(buffer + swizzled(pair % 2 * 8 + lane / 4, byte)),
-                   sums[2 * pair], sums[2 * pair + 1]);
+                   values[2 * pair], values[2 * pair + 1]);
       }
     }
   }
-
-  const TensorMap& map_;
-  u32 next_buffer_ = 0;
 };
 
 }  // namespace jax_gemm

@@ -7,10 +7,11 @@
 
 namespace jax_gemm {
 
-// Config also has Out.
+// Config also has Out, the type of every result.
 template <class Config>
-class UnalignedEpilogue {
+class UnalignedStore {
   using Out = typename Config::Out;
+  static constexpr int kWidth = Geometry<Config>::kWidth;
   static constexpr int kPerChunk = kChunkBytes / sizeof(Out);
   static constexpr int kColumns = 32 * kPerChunk;  // a chunk for each lane
   // A little more puts the eight rows in different banks, and covers the shift's overrun.
@@ -19,24 +20,25 @@ class UnalignedEpilogue {
  public:
   static constexpr int kWarpBytes = 8 * kPitch * sizeof(Out);
 
-  UnalignedEpilogue(Out* data, const StridedResult& layout) : data_(data), layout_(layout) {}
+  UnalignedStore(void* const* results, const StridedResult& layout)
+      : results_(results), layout_(layout) {}
 
-  void store(const Tile& tile, int row, const typename Geometry<Config>::SlabSums& sums,
-             u8* scratch) {
+  template <class Values>
+  __forceinline__ void store(const Tile& tile, int row, const Values& values, u8* scratch) {
     Out* staged = reinterpret_cast<Out*>(scratch);
-    Out* corner = data_ + layout_.offset<Config::kBatchAxes>(tile.batch, row, tile.column);
+    Out* corner = static_cast<Out*>(results_[Values::kNumber]) + layout_.offset<Config::kBatchAxes>(tile.batch, row, tile.column);
     const int rows_left = static_cast<int>(layout_.rows) - row;
-    const int columns_left = min(static_cast<int>(layout_.columns) - tile.column, Config::kTileN);
+    const int columns_left = min(static_cast<int>(layout_.columns) - tile.column, kWidth);
     const int lane = lane_index();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int first = 0; first < Config::kTileN; first += kColumns) {
+      for (int first = 0; first < kWidth; first += kColumns) {
         __syncwarp();
 #pragma unroll
-        for (int column = 0; column < kColumns && first + column < Config::kTileN; column += 8) {
-          const auto* from = sums + (first + column) / 2 + 2 * half;
-          store_pair(staged + lane / 4 * kPitch + column + lane % 4 * 2, from[0], from[1]);
+        for (int column = 0; column < kColumns && first + column < kWidth; column += 8) {
+          const auto from = values.template from<8>(first + column);
+          store_pair(staged + lane / 4 * kPitch + column + lane % 4 * 2, from[2 * half], from[2 * half + 1]);
         }
         __syncwarp();
         const int count = min(max(columns_left - first, 0), kColumns);
@@ -84,7 +86,7 @@ class UnalignedEpilogue {
     return chunk;
   }
 
-  Out* data_;
+  void* const* results_;
   const StridedResult& layout_;
 };
 

@@ -1,0 +1,85 @@
+"""A piece of a program, beside a faster way to its results that only a kernel can take.
+
+Which of the two runs is decided when it is lowered, as for any product. A transformation replaces
+it with one that has rules of its own.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad
+
+from jax_gemm import _compat
+from jax_gemm.lowering import route
+from jax_gemm.ops.rules import define_rules
+
+shortcut_p = core.Primitive("jax_gemm_shortcut")
+shortcut_p.multiple_results = True
+
+
+class Shortcut(abc.ABC):
+    has_rules = True  # JAX's transformations apply to it
+    is_optional = True  # the plain piece heeds the caller's implementation too
+
+    @abc.abstractmethod
+    def __call__(self, *inputs: Any) -> Sequence[jax.Array]: ...
+
+
+def _as_function(plain: core.Jaxpr) -> Callable[..., Any]:
+    return functools.partial(jax.core.eval_jaxpr, plain, ())
+
+
+def _unfolded(plain: core.Jaxpr, fast: Shortcut) -> Callable[..., Any]:
+    return fast if fast.has_rules else _as_function(plain)
+
+
+def _of_some(operands: Sequence[Any], places: Sequence[int], **params: Any) -> Callable[..., Any]:
+    def function(*chosen: Any) -> list[Any]:
+        given = dict(zip(places, chosen, strict=True))
+        return list(_unfolded(**params)(*(given.get(at, x) for at, x in enumerate(operands))))
+
+    return function
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    places = [at for at, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+    function = _of_some(primals, places, **params)
+    return jax.jvp(function, [primals[at] for at in places], [tangents[at] for at in places])
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+    places = [at for at, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    zeros = (ad.zeros_like_aval(operands[at].aval) for at in places)
+    _, pull_back = jax.vjp(_of_some(operands, places, **params), *zeros)
+    pulled = dict(zip(places, pull_back(list(map(ad.instantiate_zeros, cotangents))), strict=True))
+    return [pulled.get(at) for at in range(len(operands))]
+
+
+def _batch(_: Any, operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
+    results = jax.vmap(_unfolded(**params), tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+def _lower(ctx: Any, *operands: Any, plain: core.Jaxpr, fast: Shortcut) -> Any:
+    def lowered(function: Callable[..., Any]) -> Any:
+        return _compat.lower_function(function, ctx, operands, ctx.avals_in, several=True)
+
+    return route.natively_or_else(
+        lambda: lowered(fast), lambda: lowered(_as_function(plain)), fast.is_optional
+    )
+
+
+define_rules(
+    shortcut_p,
+    abstract_eval=lambda *_, plain, fast: [var.aval for var in plain.outvars],
+    batch=_batch,
+    transpose=_transpose,
+    lower=_lower,
+)
+ad.primitive_jvps[shortcut_p] = _jvp
+# Each trace makes new pieces, so compiling one would be work thrown away.
+shortcut_p.def_impl(lambda *operands, **params: _unfolded(**params)(*operands))

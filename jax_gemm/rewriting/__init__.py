@@ -1,0 +1,1 @@
+"""The edits that `accelerate` makes to a traced function."""

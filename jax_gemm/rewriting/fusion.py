@@ -1,0 +1,145 @@
+"""Joins each product with the elementwise equations after it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+
+from jax_gemm import _compat
+from jax_gemm.elements import FLOATS
+from jax_gemm.epilogue import MAX_OPERANDS, MAX_STEPS, Epilogue
+from jax_gemm.lowering.fused import Factors
+from jax_gemm.ops.fused_primitive import fused_product
+from jax_gemm.ops.group_sizes import group_starts
+from jax_gemm.ops.product_primitive import product_p
+from jax_gemm.ops.ragged_primitive import ragged_p
+from jax_gemm.ops.shortcut import Shortcut
+from jax_gemm.planner import Request
+from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, variables
+from jax_gemm.rewriting.recognition import rerouted_ragged
+from jax_gemm.rewriting.tail import Tail
+from jax_gemm.rewriting.translation import Translation
+
+_TAIL_LENGTHS = (48, 16, 4)  # in equations: shorter ones are tried if an epilogue grows too large
+
+
+def _factors(eqn: Eqn, request: Request) -> Factors | None:
+    """None unless it is a product that a kernel can follow with an epilogue."""
+    if eqn.primitive not in (product_p, ragged_p, _compat.ragged_dot_general_p):
+        return None
+    avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    params, out = eqn.params, avals[-1]
+    if not _compat.is_local(avals) or any(aval.size == 0 for aval in avals):
+        return None
+    if eqn.primitive is product_p:
+        axes = (params["dimension_numbers"], params["result_axes"])
+        factors = Factors(params["request"], params["precision"], out.shape, out.dtype, *axes)
+    elif eqn.primitive is ragged_p:
+        product = params["product"]
+        factors = Factors(product.request, product.precision, out.shape, out.dtype)
+    elif [aval.ndim for aval in avals] == [2, 3, 1, 2] and _stack_axes(eqn):
+        factors = Factors(request, params["precision"], out.shape, out.dtype)
+    else:
+        return None
+    return None if factors.request.batch_invariant or factors.request.name == "xla" else factors
+
+
+def _stack_axes(eqn: Eqn) -> tuple[int, ...] | None:
+    """The group, summed and kept axis of the matrices in one of JAX's ragged products of rows."""
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (lhs_summed, rhs_summed), _ = numbers.dot_dimension_numbers
+    if tuple(lhs_summed) != (1,) or tuple(numbers.lhs_ragged_dimensions) != (0,):
+        return None
+    taken = (*numbers.rhs_group_dimensions, *rhs_summed)
+    return (*taken, 3 - sum(taken))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Fused(Shortcut):
+    prologue: core.Jaxpr  # gives the product's operands, any second b, and the epilogue's operands
+    product: Eqn
+    factors: Factors
+    epilogue: Epilogue
+    shapes: tuple[tuple[int, ...], ...]
+    has_rules = False
+
+    def __call__(self, *inputs: Any) -> Sequence[jax.Array]:
+        arrays = list(jax.core.eval_jaxpr(self.prologue, (), *inputs))
+        if self.product.primitive is _compat.ragged_dot_general_p:
+            for stack in (1, 3)[: 1 + self.epilogue.is_gated]:
+                arrays[stack] = lax.transpose(arrays[stack], _stack_axes(self.product) or ())
+            arrays[2] = group_starts(arrays[2], None, len(arrays[1]), len(arrays[0]))
+        results = fused_product(self.factors, self.epilogue, arrays)
+        return [x.reshape(shape) for x, shape in zip(results, self.shapes, strict=True)]
+
+
+def fuse(graph: Graph, request: Request, gates: bool = True) -> None:
+    for var in [eqn.outvars[0] for eqn in graph.ordered() if _factors(eqn, request)]:
+        eqn = graph.producer(var)
+        if eqn is None:  # it has become the gate of an earlier one
+            continue
+        choices = [[eqn, other] for other in _siblings(graph, eqn) if gates] + [[eqn]]
+        any(_try(graph, request, x, most) for x in choices for most in _TAIL_LENGTHS)
+
+
+def _siblings(graph: Graph, eqn: Eqn) -> list[Eqn]:
+    """The next products that differ only in their second operand."""
+
+    def is_alike(other: Eqn) -> bool:
+        if other.primitive is not eqn.primitive or graph.place[other] <= graph.place[eqn]:
+            return False
+        pairs = list(zip(eqn.invars, other.invars, strict=True))
+        own, theirs = pairs.pop(1)
+        return (
+            other.params == eqn.params and own.aval == theirs.aval and all(x is y for x, y in pairs)
+        )
+
+    users = [user for var in variables(eqn.invars[:1]) for user in graph.users(var)]
+    return graph.ordered(filter(is_alike, users))[:2]
+
+
+def _try(graph: Graph, request: Request, products: Sequence[Eqn], most: int) -> bool:
+    product, factors = products[0], _factors(products[0], request)
+    assert factors is not None
+    tail, sources = Tail(graph, products, most), [eqn.outvars[0] for eqn in products]
+    are_storable = tail.results and all(x.aval.dtype.name in FLOATS for x in tail.results)
+    if not are_storable or not (tail.saves_a_pass or factors.request.name):
+        return False
+    translated = tail.translated()
+    translation = Translation(sources, translated, tail.results)
+    epilogue = translation.epilogue
+    is_small = len(epilogue.steps) <= MAX_STEPS and len(epilogue.operands) <= MAX_OPERANDS
+    arrays = [*product.invars, *(eqn.invars[1] for eqn in products[1:]), *translation.arrays]
+    if not (is_small and epilogue.work and epilogue.joins_products == (len(products) > 1)):
+        return False
+
+    made = {var for eqn in (*products, *translated) for var in eqn.outvars}
+    wanted = [x for eqn in (*products, *translated) for x in variables(eqn.invars) if x not in made]
+    early = tail.made_early([*wanted, *arrays])
+    if early is None:
+        return False
+    plain = graph.ordered({*products, *translated, *early})
+    inputs = free_variables(plain)
+    prologue = Graph(graph.like, [x for x in plain if x not in products], arrays)
+    prologue.prune(var for eqn in prologue.ordered() for var in eqn.outvars)
+    fast = _Fused(
+        graph.piece(inputs, prologue.ordered(), arrays),
+        *(product, factors, epilogue, tuple(x.aval.shape for x in tail.results)),
+    )
+
+    unfused = Graph(graph.like, plain, tail.results)
+    if epilogue.is_gated:  # if no kernel takes both, one may take each
+        fuse(unfused, request, gates=False)
+    for eqn in unfused.ordered():
+        if eqn.primitive is _compat.ragged_dot_general_p:
+            unfused.substitute(eqn, rerouted_ragged(unfused, eqn, request))
+    outvars = [core.Var(x.aval) for x in tail.results]
+    piece = graph.piece(inputs, unfused.ordered(), unfused.outvars)
+    graph.add(graph.shortcut(product, piece, fast, outvars), graph.place[product])
+    for old, new in zip(tail.results, outvars, strict=True):
+        graph.redirect(old, new, tail.takes_whole if old in tail.whole else lambda _: True)
+    graph.prune(var for eqn in plain for var in eqn.outvars)
+    return True

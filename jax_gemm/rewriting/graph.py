@@ -1,0 +1,88 @@
+"""The equations of one jaxpr, as a graph that can be edited."""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jax_gemm import _compat
+from jax_gemm.ops.shortcut import Shortcut, shortcut_p
+
+Eqn = core.JaxprEqn
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def free_variables(eqns: Sequence[Eqn]) -> list[Any]:
+    made = {var for eqn in eqns for var in eqn.outvars}
+    return list(dict.fromkeys(x for eqn in eqns for x in variables(eqn.invars) if x not in made))
+
+
+class Graph:
+    def __init__(self, like: core.Jaxpr, eqns: Iterable[Eqn], outvars: Any = None) -> None:
+        self.like = like
+        self.outvars = list(like.outvars if outvars is None else outvars)
+        self.place: dict[Eqn, float] = {}
+        self._producers: dict[Any, Eqn] = {}
+        self._users: dict[Any, dict[Eqn, None]] = collections.defaultdict(dict)
+        for place, eqn in enumerate(eqns):
+            self.add(eqn, place)
+
+    def ordered(self, eqns: Iterable[Eqn] | None = None) -> list[Eqn]:
+        return sorted(self.place if eqns is None else eqns, key=self.place.__getitem__)
+
+    def producer(self, atom: Any) -> Eqn | None:
+        return self._producers.get(atom) if isinstance(atom, core.Var) else None
+
+    def users(self, var: Any) -> list[Eqn]:
+        return list(self._users[var])
+
+    def is_returned(self, var: Any) -> bool:
+        return any(var is outvar for outvar in self.outvars)
+
+    def add(self, eqn: Eqn, place: float) -> None:
+        self.place[eqn] = place
+        self._producers.update(dict.fromkeys(eqn.outvars, eqn))
+        for var in variables(eqn.invars):
+            self._users[var][eqn] = None
+
+    def _remove(self, eqn: Eqn) -> float:
+        for var in eqn.outvars:
+            del self._producers[var]
+        for var in variables(eqn.invars):
+            self._users[var].pop(eqn, None)
+        return self.place.pop(eqn)
+
+    def substitute(self, old: Eqn, new: Eqn) -> None:
+        self.add(new, self._remove(old))
+
+    def redirect(self, old: Any, new: Any, is_chosen: Callable[[Eqn], bool]) -> None:
+        """Has the chosen users of `old`, and the jaxpr's results, take `new` instead."""
+        for eqn in filter(is_chosen, self.users(old)):
+            self.substitute(eqn, eqn.replace(invars=[new if x is old else x for x in eqn.invars]))
+        self.outvars = [new if x is old else x for x in self.outvars]
+
+    def prune(self, atoms: Iterable[Any]) -> None:
+        """Removes the equations that made these, and then their inputs, unless they are in use."""
+        waiting = list(atoms)
+        while waiting:
+            eqn = self.producer(waiting.pop())
+            if eqn is None or _compat.has_side_effects(eqn):
+                continue
+            if not any(self._users[var] or self.is_returned(var) for var in eqn.outvars):
+                self._remove(eqn)
+                waiting += eqn.invars
+
+    def piece(self, invars: Sequence[Any], eqns: Sequence[Eqn], outvars: Any) -> core.Jaxpr:
+        return _compat.new_jaxpr(self.like, invars, eqns, outvars)
+
+    def shortcut(self, product: Eqn, plain: core.Jaxpr, fast: Shortcut, outvars: Any) -> Eqn:
+        return product.replace(
+            primitive=shortcut_p,
+            invars=list(plain.invars),
+            outvars=list(outvars),
+            params={"plain": plain, "fast": fast},
+        )

@@ -1,0 +1,174 @@
+"""Decides which equations after a product its kernel takes, and which of their values it stores.
+
+A value is wanted whole if it is returned, or used by something that XLA cannot fuse a loop into.
+Those are stored. The rest, such as all that an activation keeps for its gradient, is computed again
+from one earlier value, by XLA or by a later epilogue.
+"""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax_gemm.elements import FLOATS
+from jax_gemm.epilogue import MAX_RESULTS
+from jax_gemm.rewriting.graph import Eqn, Graph, variables
+from jax_gemm.rewriting.translation import can_follow, is_translatable, only_rearranges
+
+# With these an operand may be made early, to be there when the product starts.
+_MOVABLE = ("slice", "dynamic_slice", "transpose", "iota", "gather", "concatenate", "pad")
+_MOST_FOR_AN_OPERAND = 24  # equations
+
+
+def _size(var: Any) -> int:
+    return int(var.aval.size)
+
+
+def _is_loop(eqn: Eqn) -> bool:
+    return is_translatable(eqn) or eqn.primitive.name in ("reduce_sum", "reduce_max", "reduce_min")
+
+
+class Tail:
+    """The products all run where the first stands."""
+
+    def __init__(self, graph: Graph, products: Sequence[Eqn], most: int) -> None:
+        self._graph = graph
+        self._start = graph.place[products[0]]
+        self._sources = [eqn.outvars[0] for eqn in products]
+        self._size = _size(self._sources[0])
+        self._values: dict[Any, None] = dict.fromkeys(self._sources)
+        self._eqns: dict[Eqn, None] = {}
+        self._grow(most)
+
+        whole = [x for x in self._values if self._is_wanted_whole(x)]
+        others = [x for x in self._values if x not in whole and graph.is_returned(x)]
+        others += [x for x in self._values if any(self._is_other_use(x, y) for y in graph.users(x))]
+        kept = self._earliest_needed(others)
+        if len({*whole, *kept}) > MAX_RESULTS - 2 + len(products) + (not kept):
+            whole, kept = [], self._earliest_needed([*whole, *others])
+        self.kept = kept  # for all their users
+        self.whole = [x for x in whole if x not in kept]  # only for the users that want them so
+        self.results = [*reversed(self.whole), *reversed(kept)]
+        self.saves_a_pass = any(x not in self._sources and x in whole for x in self.results)
+
+    def takes_whole(self, eqn: Eqn) -> bool:
+        return not _is_loop(eqn)
+
+    def _is_wanted_whole(self, var: Any) -> bool:
+        is_wanted = self._graph.is_returned(var) or not all(map(_is_loop, self._graph.users(var)))
+        return is_wanted and var.aval.dtype.name in FLOATS
+
+    def _is_other_use(self, var: Any, eqn: Eqn) -> bool:
+        return eqn not in self._eqns and (_is_loop(eqn) or var.aval.dtype.name not in FLOATS)
+
+    def _grow(self, most: int) -> None:
+        graph = self._graph
+        waiting = [(graph.place[x], id(x), x) for var in self._sources for x in graph.users(var)]
+        heapq.heapify(waiting)
+        while waiting and len(self._eqns) < most:
+            *_, eqn = heapq.heappop(waiting)
+            if eqn in self._eqns or not is_translatable(eqn):
+                continue
+            sides = [x for x in variables(eqn.invars) if x not in self._values]
+            keeps_size = all(_size(x) == self._size for x in eqn.outvars)
+            if keeps_size and self.made_early(sides) is not None:
+                self._eqns[eqn] = None
+                self._values.update(dict.fromkeys(eqn.outvars))
+                for user in (x for var in eqn.outvars for x in graph.users(var)):
+                    heapq.heappush(waiting, (graph.place[user], id(user), user))
+
+    def made_early(self, atoms: Iterable[Any]) -> set[Eqn] | None:
+        """The equations to move before the product to have these there, or None if some cannot."""
+        found: set[Eqn] = set()
+        waiting = list(atoms)
+        while waiting:
+            eqn = self._graph.producer(waiting.pop())
+            if eqn is None or eqn in found or self._graph.place[eqn] < self._start:
+                continue
+            if not (is_translatable(eqn) or eqn.primitive.name in _MOVABLE):
+                return None
+            found.add(eqn)
+            waiting += eqn.invars
+        return found if len(found) <= _MOST_FOR_AN_OPERAND else None
+
+    def _reached(self, source: Any, without: Any = None) -> set[Any]:
+        reached = {source} - {without}
+        for eqn in self._eqns:
+            if any(x in reached for x in variables(eqn.invars)):
+                reached.update(x for x in eqn.outvars if x is not without)
+        return reached
+
+    def _earliest_needed(self, wanted: Sequence[Any]) -> list[Any]:
+        """For each product, the last value through which alone it reaches those wanted."""
+        reached = {source: self._reached(source) for source in self._sources}
+
+        def cuts_off(var: Any, source: Any) -> bool:
+            is_mixed = any(var in x for other, x in reached.items() if other is not source)
+            is_usable = var.aval.dtype.name in FLOATS and (not is_mixed or len(set(wanted)) == 1)
+            return (
+                is_usable
+                and var in reached[source]
+                and self._reached(source, var).isdisjoint(wanted)
+            )
+
+        kept = (
+            next((x for x in reversed(self._values) if cuts_off(x, source)), source)
+            for source in self._sources
+            if not reached[source].isdisjoint(wanted)
+        )
+        return list(dict.fromkeys(kept))
+
+    def translated(self) -> list[Eqn]:
+        """The equations that the kernel carries out, some of which make its operands."""
+        needed: set[Eqn] = set()
+        sides: list[Any] = []
+        waiting = list(self.results)
+        while waiting:
+            var = waiting.pop()
+            eqn = self._graph.producer(var)
+            if var not in self._values:
+                sides.append(var)
+            elif eqn in self._eqns and eqn not in needed:
+                needed.add(eqn)
+                waiting += variables(eqn.invars)
+        return self._graph.ordered(needed.union(*map(self._recomputed, sides)))
+
+    def _recomputed(self, var: Any) -> set[Eqn]:
+        """Those that make an operand from at most one large array that is in memory anyway."""
+        found, large = self._cone(var, through_loops=True)
+        if len(large) <= 1 and all(map(self._is_in_memory, large)):
+            return found
+        return self._cone(var, through_loops=False)[0]
+
+    def _is_in_memory(self, var: Any) -> bool:
+        eqn = self._graph.producer(var)
+        is_product = eqn is not None and eqn.primitive.name.startswith("jax_gemm")
+        return eqn is None or is_product or self._is_wanted_whole(var)
+
+    def _cone(self, var: Any, through_loops: bool) -> tuple[set[Eqn], set[Any]]:
+        found: set[Eqn] = set()
+        large, waiting = set(), [var]
+        while waiting:
+            var = waiting.pop()
+            eqn = self._graph.producer(var)
+            is_large = _size(var) == self._size
+            if eqn in found:
+                continue
+            if eqn is not None and is_translatable(eqn) and can_follow(eqn, self._size):
+                is_recomputed = through_loops and is_large and not self._is_in_memory(var)
+                is_short = len(found) < _MOST_FOR_AN_OPERAND
+                if is_short and (
+                    is_recomputed or only_rearranges(eqn) or _is_small_cast(eqn, self._size)
+                ):
+                    found.add(eqn)
+                    waiting += variables(eqn.invars)
+                    continue
+            if is_large:
+                large.add(var)
+        return found, large
+
+
+def _is_small_cast(eqn: Eqn, size: int) -> bool:
+    """As of a bias, which would otherwise take a launch of its own."""
+    source: Any = eqn.invars[0].aval
+    is_cast = eqn.primitive.name == "convert_element_type"
+    return is_cast and source.size < size and source.dtype.itemsize <= 4

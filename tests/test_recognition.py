@@ -1,0 +1,123 @@
+"""What `accelerate` recognises in plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from accelerate_support import assert_close_trees, check, details, native, normal, on_hopper
+from jax import lax
+from support import chosen, spec
+
+import jax_gemm
+
+
+def check_with_gradients(function, *operands, floats=(0,)):
+    def gradient(function):
+        return jax.grad(lambda *x: (jnp.abs(function(*x)) ** 2).sum(), floats)
+
+    check(function, *operands, tolerance=1e-10)
+    expected = jax.jit(gradient(function))(*operands)
+    for program in (native(gradient(function)), gradient(native(function))):
+        assert_close_trees(jax.jit(program)(*operands), expected, 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "grams"),
+    [
+        (lambda a: a @ a.mT, "float64", [True]),
+        (lambda a: jnp.einsum("bki,bkj->jib", a, a), "float64", [True]),
+        (lambda a: jnp.einsum("abk,cdk->abcd", a, a), "float64", [True]),
+        (lambda a: a.conj().mT @ a, "complex128", [True]),
+        (lambda a: (lambda g: g @ g)(a @ a.conj().mT), "complex128", [True, True]),
+        (lambda a: (lambda g: g @ g.mT)(a @ a.conj().mT), "complex128", [True, False]),
+        (lambda a: a @ a.mT, "complex128", [False]),
+        (lambda a: a @ a, "float64", [False]),
+        (lambda a: a @ lax.stop_gradient(a).mT, "float64", [False]),
+        (lambda a: jnp.einsum("ijk,jil->kl", a, a), "float64", [False]),
+        (lambda a: a @ a.astype("float32").astype(a.dtype).mT, "float64", [False]),
+    ],
+)
+def test_gram(function, dtype, grams):
+    (a,) = normal(dtype, (3, 3, 3))
+    check_with_gradients(function, a)
+    assert ["as gram" in x for x in details(native(function), a)] == grams
+
+
+def test_by_default_only_large_grams_are_taken(target):
+    def squared(x):
+        a = x @ x.T
+        return a @ a
+
+    function = jax_gemm.accelerate(squared)
+    assert on_hopper(function, spec("bfloat16", 4096, 11008)).count("jax_gemm_hopper") == 2
+    assert chosen(function, spec("float64", 1024, 1024)) == ["xla", "xla"]
+
+
+INDEX = np.int32([0, 2, -1, -4, 7, 2])
+
+
+@pytest.mark.parametrize(
+    ("function", "is_indexed"),
+    [
+        (lambda x, w, i: x @ w[i], True),
+        (lambda x, w, i: w[i].mT @ x.mT, True),
+        (lambda x, w, i: x[0] @ w[i], True),
+        (lambda x, w, i: w[i] @ w[i[::-1]].mT, True),
+        (lambda x, w, i: jnp.einsum("ikn,jkm->mijn", w[i], w[i[:2]]), True),
+        (lambda x, w, i: jnp.einsum("bk,bkn->nb", x[:, 0], w[i]), True),
+        (lambda x, w, i: jnp.einsum("ak,bakn->abn", x[:3, 0], w[i.reshape(2, 3)]), True),
+        (lambda x, w, i: jax.vmap(lambda row, j: row @ w[j])(x, i), True),
+        (lambda x, w, i: x @ w.at[i.astype("uint8")].get(mode="clip"), True),
+        (lambda x, w, i: x @ w.at[i].get(mode="fill", fill_value=1), False),
+        (lambda x, w, i: jnp.einsum("bmk,bkn->mn", x, w[i]), False),
+        (lambda x, w, i: x @ w[i, :, :2], False),
+    ],
+)
+def test_gather(function, is_indexed):
+    x, w = normal("float64", (6, 2, 4), (3, 4, 5))
+    check_with_gradients(function, x, w, INDEX, floats=(0, 1))
+    assert ["gather_matmul" in x for x in details(native(function), x, w, INDEX)] == [is_indexed]
+
+
+def test_a_recognised_gather_is_gone_and_another_is_untouched(target):
+    def function(x, w, i):
+        return x @ w[i]
+
+    def operands(side, pairs):
+        return (
+            spec("float32", pairs, side, side),
+            spec("float32", 64, side, side),
+            spec("int32", pairs),
+        )
+
+    ours = on_hopper(jax_gemm.accelerate(function), *operands(16, 2**16))
+    assert "jax_gemm_tiny" in ours and "gather" not in ours
+    main = on_hopper(function, *operands(2, 8))
+    assert on_hopper(jax_gemm.accelerate(function), *operands(2, 8))[: len(main)] == main
+
+
+def test_ragged_dot(target):
+    x, w = normal("float64", (9, 4), (3, 4, 5))
+    check_with_gradients(lax.ragged_dot, x, w, np.int32([2, 0, 5]), floats=(0, 1))
+    operands = spec("bfloat16", 4096, 256), spec("bfloat16", 8, 256, 256), spec("int32", 8)
+    step = jax.value_and_grad(lambda *x: lax.ragged_dot(*x).astype("float32").sum(), (0, 1))
+    assert chosen(jax_gemm.accelerate(step), *operands) == ["hopper"] * 3
+
+
+def test_ragged_dot_on_the_cpu_is_listed_and_left():
+    operands = spec("float32", 9, 4), spec("float32", 3, 4, 5), spec("int32", 3)
+    assert chosen(jax_gemm.accelerate(lax.ragged_dot), *operands) == ["xla"]
+
+
+def test_transposes_conjugates_and_casts_fold_in(target):
+    def function(a, b):
+        return (a.T.astype(b.dtype) @ b.conj().T).T
+
+    operands = spec("float32", 2048, 2048), spec("complex64", 2048, 2048)
+    (product,) = jax_gemm.explain(jax_gemm.accelerate(function))(*operands).products
+    assert product.implementation == "split" and "copies" not in product.details
+    text = jax.jit(native(function, "skinny")).trace(
+        spec("float32", 4, 4), spec("complex64", 999, 4)
+    )
+    assert "@jax_gemm_skinny(%arg0, %arg1)" in text.lower(lowering_platforms=("cuda",)).as_text()
+    check(function, *normal("float32", (3, 4)), *normal("complex64", (5, 3)))
