@@ -65,9 +65,9 @@ NESTED = {
     "custom_vjp": with_own_vjp,
     "clipped": lambda x, w: jnp.sin(clip_gradient(x @ w)) * 2,
     "relu": lambda x, w: jax.nn.relu(jnp.round(x) @ jnp.round(w) + x @ w * 0),
-    "solve": lambda x, w: jax.scipy.sparse.linalg.cg(lambda y: y @ (w @ w.T + 9 * jnp.eye(8, dtype=w.dtype)), x)[
-        0
-    ],
+    "solve": lambda x, w: jax.scipy.sparse.linalg.cg(
+        lambda y: y @ (w @ w.T + 9 * jnp.eye(8, dtype=w.dtype)), x
+    )[0],
 }
 
 

@@ -33,10 +33,11 @@ class Result:
     xla_us: float | None
     xla_wall_us: float | None
     speedup: float | None
-    tera_operations: float  # each second
-    share_of_limit: float | None
-    limit: str | None
-    rivals_us: dict[str, float]
+    tera_operations: float | None = None  # each second
+    share_of_limit: float | None = None
+    limit: str | None = None
+    rivals_us: dict[str, float] = dataclasses.field(default_factory=dict)
+    temporary_bytes: tuple[int, int] | None = None  # of a program: ours and XLA's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Prepared:
 
 
 @functools.cache
-def _pool(dtype: str) -> jax.Array:
+def pool(dtype: str) -> jax.Array:
     rng = np.random.default_rng(0)
     if dtype == "bool":  # sparse, or every result would be true
         return jnp.asarray(rng.random(_POOL_SIZE) < 1 / 64)
@@ -63,18 +64,23 @@ def _pool(dtype: str) -> jax.Array:
     return jnp.asarray(real + 1j * imaginary if dtype.startswith("complex") else real, dtype)
 
 
-def _random_operands(operation: Matmul, pool: jax.Array, bits: jax.Array, seed: jax.Array) -> Any:
-    """Drawn from pools, because a generator takes far longer to compile."""
+def drawn(values: jax.Array, shape: tuple[int, ...], stream: int, seed: Any) -> jax.Array:
+    """From a pool, because a generator takes far longer to compile."""
+    step = _STREAM_STEPS[stream % len(_STREAM_STEPS)]
+    return values[((jnp.arange(math.prod(shape)) + seed) * step % _POOL_SIZE).reshape(shape)]
 
+
+def _random_operands(operation: Matmul, values: jax.Array, bits: jax.Array, seed: jax.Array) -> Any:
     def random(shape: tuple[int, ...], stream: int, below: int | None = None) -> jax.Array:
-        places = (jnp.arange(math.prod(shape)) + seed) * _STREAM_STEPS[stream] % _POOL_SIZE
-        return pool[places.reshape(shape)] if below is None else bits[places] % below
+        if below is None:
+            return drawn(values, shape, stream, seed)
+        return drawn(bits, shape, stream, seed) % below
 
     return operation.operands(random)
 
 
 def _pools(workload: Workload) -> tuple[jax.Array, jax.Array]:
-    return _pool(workload.dtype), _pool("int32")
+    return pool(workload.dtype), pool("int32")
 
 
 def prepare(workload: Workload) -> Prepared:

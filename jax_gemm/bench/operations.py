@@ -70,6 +70,17 @@ class Matmul:
         return is_correct(*sample, tf32=tf32, half_sums=ran == "half")
 
 
+class Invariant(Matmul):
+    """Beside our own default, rather than XLA."""
+
+    def ours(self, implementation: str | None, *operands: jax.Array) -> jax.Array:
+        options: Any = {"precision": self.workload.precision, "implementation": implementation}
+        return matmul(*operands, batch_invariant=True, **options)
+
+    def plain(self, *operands: jax.Array) -> jax.Array:
+        return super().ours(None, *operands)
+
+
 class Gemm(Matmul):
     """c is donated. With these factors it stays of the same size, however often it is updated."""
 
@@ -223,6 +234,7 @@ class ToComplex(Matmul):
 
 OPERATIONS = {
     "matmul": Matmul,
+    "invariant": Invariant,
     "gemm": Gemm,
     "gram": Gram,
     "gather_matmul": GatherMatmul,

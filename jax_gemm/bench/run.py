@@ -14,13 +14,15 @@ from rich.console import Console
 from rich.table import Table
 
 from jax_gemm.bench import speed_error, timing
-from jax_gemm.bench.measure import Result, measure, prepare
+from jax_gemm.bench.measure import Prepared, Result, measure, prepare
+from jax_gemm.bench.measure_program import PreparedProgram, measure_program, prepare_program
+from jax_gemm.bench.programs import Program
 from jax_gemm.bench.workloads import FAMILIES, Workload
 from jax_gemm.implementations import hopper_loop
 from jax_gemm.runtime import discovery
 
 
-def _runnable(families: Sequence[str], progress: Console) -> list[tuple[str, Workload]]:
+def _runnable(families: Sequence[str], progress: Console) -> list[tuple[str, Workload | Program]]:
     rows = [(family, workload) for family in families for workload in FAMILIES[family]]
     if not timing.on_gpu():
         progress.print("No GPU: shrunken rows run on `host`. The times say nothing of the kernels.")
@@ -29,6 +31,14 @@ def _runnable(families: Sequence[str], progress: Console) -> list[tuple[str, Wor
         progress.print("Not a Hopper GPU: the rows for `hopper` are left out.")
         return [row for row in rows if row[1].implementation != "hopper"]
     return rows
+
+
+def _prepared(row: Workload | Program) -> Prepared | PreparedProgram:
+    return prepare_program(row) if isinstance(row, Program) else prepare(row)
+
+
+def _measured(row: Prepared | PreparedProgram, rounds: int) -> Result:
+    return measure(row, rounds) if isinstance(row, Prepared) else measure_program(row, rounds)
 
 
 def _figure(value: float | None, pattern: str) -> str:
@@ -43,7 +53,7 @@ def _cells(result: Result) -> list[str]:
         _figure(result.xla_us, "{:.1f}"),
         _figure(result.speedup, "{:.2f}x"),
         f"{result.share_of_limit:.0%} of {result.limit}" if result.limit else "-",
-        f"{result.tera_operations:.1f}",
+        _figure(result.tera_operations, "{:.1f}"),
         f"{result.ours_wall_us:.0f} / {_figure(result.xla_wall_us, '{:.0f}')}",
         result.default,
     ]
@@ -56,12 +66,15 @@ def _print_table(machine: dict[str, Any], results: Sequence[Result]) -> None:
     for result in results:
         table.add_row(*_cells(result))
     console = Console(highlight=False, markup=False)
-    console.width = max(console.width, 140)  # a narrower table would cut figures short
+    console.width = max(console.width, 160)  # a narrower table would cut figures short
     console.print("{device}, JAX {jax}, copy at {copy_tb_per_s:.2f} TB/s".format(**machine), table)
     for result in results:
         if result.rivals_us:
             times = ", ".join(f"{name} {us:.1f} us" for name, us in result.rivals_us.items())
             console.print(f"{result.workload}: {times}")
+        if result.temporary_bytes:
+            ours, xla = (size / 2**20 for size in result.temporary_bytes)
+            console.print(f"{result.workload}: {ours:.0f} MiB of temporaries, XLA {xla:.0f} MiB")
 
 
 def plot(path: Path, rounds: int, as_json: bool) -> int:
@@ -91,13 +104,13 @@ def run(families: Sequence[str], rounds: int, as_json: bool) -> int:
     tuned = any(workload.beside_xla for _, workload in rows)
     prepared = []
     with ThreadPoolExecutor(1 if tuned else os.cpu_count()) as pool:
-        for each in pool.map(prepare, [workload for _, workload in rows]):
+        for each in pool.map(_prepared, [workload for _, workload in rows]):
             prepared.append(each)
             progress.print(f"compiled {len(prepared)}/{len(rows)}: {each.workload.name}")
 
     results = []
     for each in prepared:
-        results.append(measure(each, rounds))
+        results.append(_measured(each, rounds))
         progress.print(f"timed {len(results)}/{len(rows)}: {'  '.join(_cells(results[-1])[:6])}")
 
     machine = {

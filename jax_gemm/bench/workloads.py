@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
+from jax_gemm.bench import programs
 from jax_gemm.elements import ELEMENTS
 
 _SHORT_NAMES = {
@@ -123,7 +125,7 @@ _DENSE = [
     Workload("hopper", "bfloat16", 512, 512, 512, batch=256),
 ]
 
-FAMILIES: dict[str, list[Workload]] = {
+FAMILIES: dict[str, Sequence[Workload | programs.Program]] = {
     "tiny": [
         _tiny("complex64", 2, 22),
         _tiny("complex64", 4, 20),
@@ -212,6 +214,13 @@ FAMILIES: dict[str, list[Workload]] = {
         Workload(None, "bfloat16", 128, 128, 128, 2**14, operation="gather_matmul", stack=512),
         Workload(None, "bfloat16", 1, 16, 4096, 1024, operation="gather_matmul", stack=64),
         Workload(None, "bfloat16", 1, 1408, 2048, 64, operation="gather_matmul", stack=64),
+    ],
+    "fused": programs.FUSED,
+    "programs": programs.WHOLE,
+    "invariant": [
+        Workload(None, dtype, m, 4096, 4096, precision=precision, operation="invariant")
+        for dtype, precision in (("bfloat16", None), ("float32", None), ("float32", "highest"))
+        for m in (4096, 1)
     ],
     "to-complex": [
         Workload(None, dtype, 8191, 8193, 0, operation="to_complex")

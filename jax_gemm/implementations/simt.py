@@ -92,8 +92,12 @@ def plan(problem: Problem, device: Device) -> Plan:
 
 def plain_tile(problem: Problem, device: Device) -> Tile:
     tiles = TILES[_word_bytes(problem)]
-    # Mirroring the largest patches, or a long epilogue on them, takes too long to compile.
-    is_long = problem.gram or (problem.epilogue is not None and problem.epilogue.cost > 4)
+    # The largest patches take too long to compile if storing an element is more than a move.
+    is_long = (
+        problem.gram
+        or problem.batch_invariant
+        or (problem.epilogue is not None and problem.epilogue.cost > 4)
+    )
     usable = [x for x in tiles if not is_long or x.thread_rows * x.thread_columns <= 32]
     return best_tile(problem, device, usable)
 

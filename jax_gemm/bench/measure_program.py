@@ -1,0 +1,73 @@
+"""Checks and times one program, with and without `accelerate`."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_gemm.bench import timing
+from jax_gemm.bench.measure import Result, drawn, pool
+from jax_gemm.bench.programs import Program
+from jax_gemm.explain import explain
+from jax_gemm.rewriting.accelerate import accelerate
+
+
+class PreparedProgram(NamedTuple):
+    workload: Program
+    ran: str
+    functions: list[Any]  # ours first
+    make_operands: Any
+
+
+def _operands(program: Program, values: jax.Array) -> Any:
+    streams = itertools.count()
+
+    def random(*shape: int, scale: float = 1) -> jax.Array:
+        stream = next(streams)
+        return drawn(values, shape, stream, seed=1009 * stream) * scale
+
+    return program.operands(random, *program.sizes)
+
+
+def prepare_program(program: Program) -> PreparedProgram:
+    ours = accelerate(program.function, implementation=program.implementation)
+    make_operands = jax.jit(functools.partial(_operands, program))
+    with jax.enable_x64(True):
+        operands = jax.eval_shape(make_operands, pool(program.dtype))
+        names = (product.implementation for product in explain(ours)(*operands).products)
+        compiled = [jax.jit(f).lower(*operands).compile() for f in (ours, program.function)]
+    return PreparedProgram(program, ", ".join(dict.fromkeys(names)), compiled, make_operands)
+
+
+@jax.jit
+def _largest_difference(ours: Any, plain: Any) -> jax.Array:
+    def relative(own: jax.Array, theirs: jax.Array) -> jax.Array:
+        wide = jnp.promote_types(own.dtype, "float32")
+        own, theirs = own.astype(wide).ravel(), theirs.astype(wide).ravel()
+        return jnp.linalg.norm(own - theirs) / jnp.linalg.norm(theirs)
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(relative, ours, plain))).max()
+
+
+def measure_program(prepared: PreparedProgram, rounds: int) -> Result:
+    program = prepared.workload
+    with jax.enable_x64(True):
+        operands = prepared.make_operands(pool(program.dtype))
+        calls = [functools.partial(function, *operands) for function in prepared.functions]
+        correct = bool(_largest_difference(*(call() for call in calls)) <= program.tolerance)
+        ours, xla = timing.time_alternately(calls, rounds)
+    own_bytes, xla_bytes = (f.memory_analysis().temp_size_in_bytes for f in prepared.functions)
+    return Result(
+        workload=program.name,
+        implementation=prepared.ran,
+        default=prepared.ran if program.implementation is None else "xla",
+        correct=correct,
+        ours_us=ours.kernel * 1e6,
+        ours_wall_us=ours.wall * 1e6,
+        xla_us=xla.kernel * 1e6,
+        xla_wall_us=xla.wall * 1e6,
+        speedup=xla.kernel / ours.kernel,
+        temporary_bytes=(own_bytes, xla_bytes),
+    )
