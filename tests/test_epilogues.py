@@ -58,7 +58,7 @@ REAL_FUNCTIONS = {
     "is_finite": as_number(lambda x, y: jnp.isfinite(x)),
     "logic": as_number(lambda x, y: (x > 0) & (y > 0) | ~(x < 1) ^ (y < x)),
     "casts": lambda x, y: x.astype("bfloat16").astype(x.dtype) + x.astype(bool),
-    "tanh_slope": lambda x, y: jax.jvp(jnp.tanh, (x / 8,), (jnp.ones_like(x),))[1],
+    "tanh_slope": lambda x, y: jax.jvp(jnp.tanh, (jnp.clip(x, -1, 1),), (jnp.ones_like(x),))[1],
 }
 COMPLEX_FUNCTIONS = {
     "arithmetic": lambda z, w: -(z * w - z.conj()) + 2j,
@@ -96,7 +96,8 @@ def test_every_operation_on_special_values(implementation, dtype, name):
     assert "fused" in details(ours, x, y)[0]
     # JAX rounds a 16-bit float after every step, and we only at the end.
     wide = [each if is_wide else each.astype("float32") for each in (x, y)]
-    expected = on_cpu(after_a_product(REAL_FUNCTIONS[name]), *wide).astype(x.dtype)
+    # XLA would turn a division by a broadcast into a product with a flushed reciprocal.
+    expected = on_cpu(REAL_FUNCTIONS[name], *np.broadcast_arrays(*wide)).astype(x.dtype)
     limits = jnp.finfo(dtype)
     # JAX's exp2 is exp(x * log(2)), whose error grows with x.
     roundings = (200 if name == "exp2" else 16) if is_wide else 1

@@ -237,7 +237,7 @@ def test_the_stacks_go_to_the_kernel_as_they_are(target, name):
 
 @each_implementation(INDEXING)
 def test_no_gathered_copy_is_held_even_for_gradients(implementation):
-    dtype, pairs = usual_dtype(implementation), 2**14
+    dtype, pairs = usual_dtype(implementation), 2**17
     a, b, index = spec(dtype, pairs, 1, 32), spec(dtype, 4, 32, 32), spec("int32", pairs)
     gathered = pairs * b.size // 4 * b.dtype.itemsize
 

@@ -89,9 +89,10 @@ class Tiling:
             return 192
         if epilogue.cost > _LONG_EPILOGUE:  # which is unrolled, and so slow to compile
             return 64
-        loads = sum(not operand.is_scalar for operand in epilogue.operands)
-        is_light = self.aligned_result and not problem.grouping and len(epilogue.results) == 1
-        return MOST[0] or (192 if is_light and loads <= 1 and epilogue.cost <= 24 else 128)
+        loads = [operand for operand in epilogue.operands if not operand.is_scalar]
+        is_light = len(loads) <= 1 and not any(x.is_whole for x in loads) and epilogue.cost <= 16
+        is_plain = self.aligned_result and not problem.grouping and len(epilogue.results) <= 2
+        return MOST[0] or (192 if is_light and is_plain else 128)
 
     @property
     def cluster(self) -> int:
