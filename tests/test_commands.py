@@ -11,7 +11,7 @@ from support import ROOT, run_python
 
 import jax_gemm
 from jax_gemm.__main__ import main
-from jax_gemm.bench import checks, operations, timing, workloads
+from jax_gemm.bench import checks, measure_program, operations, timing, workloads
 
 
 @pytest.fixture
@@ -66,7 +66,8 @@ def test_the_benchmark_check_sees_a_dropped_term(dtype, wrong):
 
 
 @pytest.mark.parametrize(
-    "family", ["integer", "accurate", "guarded", "gram", "gemm", "indexed", "to-complex"]
+    "family",
+    ["integer", "accurate", "guarded", "gram", "gemm", "indexed", "invariant", "to-complex"],
 )
 def test_bench_checks_every_kind_of_row(capsys, monkeypatch, family):
     monkeypatch.setattr(timing, "on_gpu", lambda: False)
@@ -151,6 +152,29 @@ def test_the_examples_that_check_their_answers(platform, example, kernel):
     output = run_example(example, platform)
     assert f"ran on: {'host' if platform == 'cpu' else kernel}\n" in output
     assert output.endswith("the answer is right\n")
+
+
+def test_a_pretrained_model_gives_the_same_tokens():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError:
+        pytest.skip("needs the Hugging Face hub")
+    output = run_example("distilgpt2", "cpu")
+    assert "ran on: host\n" in output and output.endswith("the tokens are the same\n")
+
+
+def test_bench_checks_programs(capsys, monkeypatch):
+    monkeypatch.setattr(timing, "on_gpu", lambda: False)
+    assert main(["bench", "fused", "programs", "--rounds", "1"]) == 0
+
+    def of_halved_operands(function, **_):
+        return lambda *operands: function(*(x / 2 for x in operands))
+
+    monkeypatch.setattr(measure_program, "accelerate", of_halved_operands)
+    capsys.readouterr()
+    assert main(["bench", "fused", "--rounds", "1", "--json"]) == 1
+    assert not any(row["correct"] for row in json.loads(capsys.readouterr().out)["rows"])
 
 
 def test_the_readme_example():

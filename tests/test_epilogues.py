@@ -42,15 +42,46 @@ def unary(function):
 
 
 REAL_FUNCTIONS = {
-    **{name: getattr(lax, name) for name in "add sub mul div max min pow atan2 rem".split()},
+    **{
+        name: getattr(lax, name)
+        for name in ["add", "sub", "mul", "div", "max", "min", "pow", "atan2", "rem"]
+    },
     **{
         name: unary(getattr(lax, name))
-        for name in (
-            "neg abs sign exp exp2 sqrt rsqrt tanh logistic log log1p expm1 erf cbrt asin acos "
-            "atan sinh cosh erfc asinh acosh atanh sin cos tan floor ceil round square"
-        ).split()
+        for name in [
+            "neg",
+            "abs",
+            "sign",
+            "exp",
+            "exp2",
+            "sqrt",
+            "rsqrt",
+            "tanh",
+            "logistic",
+            "log",
+            "log1p",
+            "expm1",
+            "erf",
+            "cbrt",
+            "asin",
+            "acos",
+            "atan",
+            "sinh",
+            "cosh",
+            "erfc",
+            "asinh",
+            "acosh",
+            "atanh",
+            "sin",
+            "cos",
+            "tan",
+            "floor",
+            "ceil",
+            "round",
+            "square",
+        ]
     },
-    **{name: as_number(getattr(lax, name)) for name in "eq ne lt le gt ge".split()},
+    **{name: as_number(getattr(lax, name)) for name in ["eq", "ne", "lt", "le", "gt", "ge"]},
     "rint": unary(jnp.rint),
     "cube": unary(lambda x: x**3),
     "inverse": unary(lambda x: x**-2),

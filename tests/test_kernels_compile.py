@@ -4,9 +4,12 @@ import dataclasses
 import functools
 import re
 
+import jax
+import jax.numpy as jnp
 import pytest
-from support import FLOATS, dense_problem
+from support import FLOATS, dense_problem, lowered_text, spec
 
+import jax_gemm
 from jax_gemm.device import TARGETS
 from jax_gemm.elements import ELEMENTS
 from jax_gemm.implementations import (
@@ -23,6 +26,7 @@ from jax_gemm.implementations import (
     tiny,
     to_complex,
 )
+from jax_gemm.lowering import route
 from jax_gemm.plan import BlasSteps, Passes
 from jax_gemm.problem import Axis, Grouping, Indexing, Scaling
 from jax_gemm.runtime import compiler
@@ -234,3 +238,34 @@ def test_skinny_across_shapes(dtype):
         (8, 8192, 8192),
     ]:
         compile_cleanly(skinny.plan(dense_problem(dtype, *shape), device), device)
+
+
+def _gelu_step(x, w, bias):
+    return jax.grad(lambda w: (jax.nn.gelu(x @ w + bias) @ w.T).astype("float32").sum())(w)
+
+
+def _gated_experts(x, w, bias):
+    sizes = jnp.int32([len(x) // 4] * 4)
+    left, right = (jax.lax.ragged_dot(x, jnp.stack([each] * 4), sizes) for each in (w, w + 1))
+    return jax.nn.silu(left) * right
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "sizes", "options"),
+    [
+        (_gelu_step, "bfloat16", (32768, 1024, 4096), {}),
+        (_gated_experts, "bfloat16", (32768, 1024, 4096), {}),
+        (lambda x, w, b: jnp.exp(x @ w + b), "float32", (4096,) * 3, {"implementation": "split"}),
+        (lambda x, w, b: jnp.tanh(x @ w + b), "float64", (2**20, 6, 6), {"implementation": "tiny"}),
+        (lambda x, w, b: x @ w, "float32", (4096,) * 3, {"batch_invariant": True}),
+    ],
+    ids=["gelu", "gated", "split", "tiny", "invariant"],
+)
+def test_epilogues_and_invariant_sums(target, function, dtype, sizes, options):
+    operands = spec(dtype, *sizes[:2]), spec(dtype, *sizes[1:]), spec(dtype, sizes[2])
+    with route.dry_run() as decisions:
+        lowered_text(jax_gemm.accelerate(function, **options), *operands)
+    special = [x for x in decisions if x.epilogue or (x.problem and x.problem.batch_invariant)]
+    assert special
+    for decision in special:
+        compile_cleanly(decision.choice.plan, TARGETS["sm_90"])

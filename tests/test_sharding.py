@@ -1,11 +1,23 @@
-"""Several devices, on the CPU: our kernels inside shard_map, and XLA's product outside it."""
+"""Several devices, on the CPU: our kernels on each shard, or XLA's product on an Auto mesh."""
+
+import re
+import socket
 
 import jax
 import jax.numpy as jnp
 import pytest
+from accelerate_support import assert_close_trees
 from jax import P
 from jax.sharding import AxisType, NamedSharding
-from support import assert_same, assert_same_trees, integers, matmul_on
+from support import (
+    assert_same,
+    assert_same_trees,
+    chosen,
+    finish,
+    integers,
+    matmul_on,
+    start_python,
+)
 
 import jax_gemm
 
@@ -38,22 +50,142 @@ def test_the_default_never_gathers_sharded_operands(axis_type, specs):
         assert jax_gemm.matmul(a, b).sharding == jnp.matmul(a, b).sharding
 
 
-@each_axis_type
-def test_sharded_operands_keep_a_winning_kernel_out(target, axis_type):
-    sharding = NamedSharding(make_mesh(axis_type), P("x"))
-    shape = (2**20, 3, 3)
-    whole, split = (jax.ShapeDtypeStruct(shape, "complex64", sharding=s) for s in (None, sharding))
-    assert jax_gemm.explain(jax_gemm.matmul)(whole, whole).products[0].implementation == "tiny"
-    (product,) = jax_gemm.explain(jax_gemm.matmul)(split, split).products
-    assert product.implementation == "xla"
-    assert "shard_map" in product.reason
+def test_a_winning_kernel_runs_on_an_explicit_mesh_but_not_on_an_auto_one(target):
+    def product(axis_type, spec, shape=(2**20, 4, 4)):
+        sharding = NamedSharding(make_mesh(axis_type), spec)
+        x, y = (
+            jax.ShapeDtypeStruct(shape, "complex64", sharding=s)
+            for s in (sharding, sharding.update(spec=P(spec[0])))
+        )
+        (only,) = jax_gemm.explain(jax_gemm.matmul)(x, y).products
+        return only
+
+    each_shard = product(AxisType.Explicit, P("x"))
+    assert each_shard.implementation == "tiny" and "[262144,4,4]" in each_shard.shapes
+    assert product(AxisType.Explicit, P("x"), (4, 4, 4)).implementation == "xla"
+    assert "reshard" in product(AxisType.Explicit, P("x", None, "y")).reason
+    auto = product(AxisType.Auto, P("x"))
+    assert auto.implementation == "xla" and "shard_map" in auto.reason and "Explicit" in auto.reason
 
 
-@each_axis_type
 @pytest.mark.parametrize("implementation", ["host", "native"])
-def test_a_name_raises_on_sharded_operands(axis_type, implementation):
+def test_a_name_raises_on_an_auto_mesh(implementation):
     with pytest.raises(ValueError, match=r"may be sharded.*shard_map"):
-        matmul_on(implementation)(*placed(make_mesh(axis_type), P("x"), P("x")))
+        matmul_on(implementation)(*placed(make_mesh(AxisType.Auto), P("x"), P("x")))
+
+
+def collectives(compiled):
+    pattern = r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\("
+    found = re.findall(pattern, compiled.as_text())
+    shapes = ((name, x) for types, name in found for x in re.findall(r"\[([\d,]*)\]", types))
+    # A kernel may store a result transposed before it is reduced, where XLA transposes it after.
+    return sorted((name, sorted(shape.split(","))) for name, shape in shapes)
+
+
+@pytest.mark.parametrize(
+    ("a_spec", "b_spec", "out_spec"),
+    [
+        (P("x"), P("x"), None),
+        (P(("x", "y")), P(("x", "y")), None),
+        (P(None, "x"), P(), None),
+        (P(None, "x"), P(None, None, "y"), None),
+        (P("x", None, "y"), P("x", "y"), P("x")),
+        (P(None, None, "x"), P(None, "x"), P(None, "x")),
+        (P(), P(), P("y", "x")),
+        (P(None, "x"), P(), P()),
+    ],
+    ids=str,
+)
+def test_each_device_runs_its_own_shard_with_the_collectives_of_xla(a_spec, b_spec, out_spec):
+    def program(matmul):
+        def both(a, b):
+            result, pull_back = jax.vjp(lambda a, b: matmul(a, b, out_sharding=out_spec), a, b)
+            return result, *pull_back(result)
+
+        return both
+
+    mesh = make_mesh(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        a, b = placed(mesh, a_spec, b_spec)
+        wrapped = jax_gemm.accelerate(program(jnp.matmul), implementation="host")
+        theirs = jax.jit(program(jnp.matmul)).lower(a, b).compile()
+        for function in (program(matmul_on("host")), wrapped):
+            ours = jax.jit(function).lower(a, b).compile()
+            assert chosen(function, a, b) == ["host"] * 3
+            assert collectives(ours) == collectives(theirs)
+            assert_same_trees(ours(a, b), theirs(a, b))
+            assert [x.sharding for x in ours(a, b)] == [x.sharding for x in theirs(a, b)]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "complex64"])
+@pytest.mark.parametrize("b_spec", [P(None, "x"), P()], ids=str)
+def test_a_shared_sum_in_each_kind_of_type(dtype, b_spec):
+    mesh, (a, b) = make_mesh(AxisType.Explicit), (integers(x.shape, dtype) for x in (A, B))
+    with jax.set_mesh(mesh):
+        operands = jax.device_put((a, b), (P(None, None, "x"), b_spec))
+        actual = matmul_on("host")(*operands, out_sharding=P(None, "y"))
+    assert_same(actual, jnp.matmul(a, b))
+
+
+def test_a_batch_invariant_sum_is_not_shared():
+    mesh = make_mesh(AxisType.Explicit)
+    a, b = A / 7, B / 3
+    multiply = matmul_on(None, batch_invariant=True)
+    with jax.set_mesh(mesh):
+        sharded = multiply(
+            *jax.device_put((a, b), (P("y", None, "x"), P("y", "x"))), out_sharding=P("y")
+        )
+    assert_same(sharded, multiply(a, b))
+
+
+@each_axis_type
+def test_accelerate_in_and_around_shard_map(axis_type):
+    def shard(a, b, index):
+        return jax.nn.gelu(a @ a.mT @ a @ b[index] + b[0, 0]) @ b.mT @ b + 1
+
+    def program(inside, around):
+        specs = {"in_specs": (P("x", "y"), P("x"), P()), "out_specs": P("x", "y")}
+        mapped = jax.shard_map(inside(shard), mesh=mesh, **specs)
+        return jax.jit(around(value_and_gradients(lambda a, b: mapped(a, b, jnp.int32([1, 1])))))
+
+    def wrap(function):
+        return jax_gemm.accelerate(function, implementation="host")
+
+    def leave(function):
+        return function
+
+    mesh = make_mesh(axis_type)
+    with jax.set_mesh(mesh):
+        a, b = (x.astype("float64") / 4 for x in placed(mesh, P("x", "y"), P("x")))
+        for wraps in ((wrap, leave), (leave, wrap)):
+            assert_close_trees(program(*wraps)(a, b), program(leave, leave)(a, b), 1e-9)
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    code = """
+        import os, jax, jax.numpy as jnp, numpy as np
+        jax.config.update("jax_num_cpu_devices", 2)
+        address, rank = os.environ["ADDRESS"], int(os.environ["RANK"])
+        jax.distributed.initialize(
+            address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+        )
+        import jax_gemm
+
+        a, b = np.random.default_rng(0).integers(-3, 4, (2, 8, 8)).astype("float32")
+        loss = lambda a, b: (jnp.matmul(a, b, out_sharding=jax.P("y")) ** 2).sum()
+        step = jax_gemm.accelerate(jax.grad(loss, 1), implementation="host")
+        with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"))):
+            operands = jax.device_put((a, b), (jax.P("y", "x"), jax.P("x")))
+            print(*(x.implementation for x in jax_gemm.explain(step)(*operands).products))
+            for shard in jax.jit(step)(*operands).addressable_shards:
+                assert (np.asarray(shard.data) == (2 * a.T @ a @ b)[shard.index]).all()
+    """
+    environment = {"JAX_PLATFORMS": "cpu", "ADDRESS": f"127.0.0.1:{port}"}
+    processes = [start_python(code, RANK=rank, **environment) for rank in "01"]
+    assert ["host host" in finish(process) for process in processes] == [True, True]
 
 
 def test_operands_that_are_known_to_be_replicated_run_natively():
@@ -74,13 +206,17 @@ def test_inside_shard_map(axis_type, wrap):
         assert_same_trees(program(matmul_on("host"))(a, b), program(jnp.matmul)(a, b))
 
 
-@each_axis_type
-def test_a_shard_map_that_leaves_an_axis_open_is_still_sharded(axis_type):
-    mesh = make_mesh(axis_type)
-    specs = {"in_specs": P("x"), "out_specs": P("x"), "axis_names": {"x"}}
-    with jax.set_mesh(mesh), pytest.raises(ValueError, match="may be sharded"):
-        shard = jax.shard_map(matmul_on("host"), mesh=mesh, **specs)
-        jax.jit(shard)(*placed(mesh, P("x", "y"), P("x")))
+def test_a_shard_map_that_leaves_an_axis_open():
+    def run(axis_type):
+        mesh = make_mesh(axis_type)
+        specs = {"in_specs": P("x"), "out_specs": P("x"), "axis_names": {"x"}}
+        with jax.set_mesh(mesh):
+            shard = jax.shard_map(matmul_on("host"), mesh=mesh, **specs)
+            return jax.jit(shard)(*placed(mesh, P("x", "y"), P("x")))
+
+    assert_same(run(AxisType.Explicit), A @ B)
+    with pytest.raises(ValueError, match="may be sharded"):
+        run(AxisType.Auto)
 
 
 def test_out_sharding_under_vmap_and_grad():

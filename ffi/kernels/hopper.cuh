@@ -23,8 +23,8 @@ void multiply(const TmaLoader<Config>& loader, Store store, const EpilogueBuffer
     run_main_loop<Config>(GroupScheduler<Config>(grid, indices.starts), loader,
                           FormulaEpilogue(own_rows, buffers, c_layout));
   } else {
-    const MirrorEpilogue<Config, FormulaEpilogue<Store>> epilogue(
-        {store, buffers, c_layout}, buffers.result<0>(), c_layout);
+    const MirrorEpilogue<Config, FormulaEpilogue<Store>> epilogue({store, buffers, c_layout},
+                                                                  buffers.result<0>(), c_layout);
     const DenseScheduler<Config> every_tile(grid);
     const RunScheduler<Config> runs{every_tile, indices.starts};
     if constexpr (Config::kSumsGroups) {

@@ -35,7 +35,8 @@ void accumulate(const Loops& loops, const In* a, const In* b, SumOf<In>& sum) {
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
     jax_gemm_naive(const In* __restrict__ a, const In* __restrict__ b, Out* c,
-                   const __grid_constant__ EpilogueBuffers extras, const Indices indices, const Loops loops) {
+                   const __grid_constant__ EpilogueBuffers extras, const Indices indices,
+                   const Loops loops) {
   const u64 thread = u64{blockIdx.x} * Config::kThreads + threadIdx.x;
   if (thread >= loops.outputs) return;
   const Config::Index index = thread, outputs_a_step = loops.outputs_a_step;

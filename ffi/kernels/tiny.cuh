@@ -16,8 +16,8 @@ namespace jax_gemm {
 
 template <class Config>
 void multiply_run(const typename Config::In* a, const typename Config::In* b,
-                  typename Config::Out* c, const EpilogueBuffers& extras,
-                  const Indices& indices, i64 batch) {
+                  typename Config::Out* c, const EpilogueBuffers& extras, const Indices& indices,
+                  i64 batch) {
   using In = typename Config::In;
   constexpr int kMatrices = Config::kMatrices;
   constexpr int kThreads = Config::kThreads;
@@ -46,8 +46,8 @@ void multiply_run(const typename Config::In* a, const typename Config::In* b,
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     jax_gemm_tiny(const Config::In* __restrict__ a, const Config::In* __restrict__ b,
-                  Config::Out* c, const __grid_constant__ EpilogueBuffers extras, const Indices indices,
-                  i64 batch) {
+                  Config::Out* c, const __grid_constant__ EpilogueBuffers extras,
+                  const Indices indices, i64 batch) {
   multiply_run<Config>(a, b, c, extras, indices, batch);
 }
 

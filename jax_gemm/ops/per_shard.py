@@ -18,39 +18,47 @@ def _spec(entries: Sequence[MeshAxes]) -> jax.P:
     return jax.P(*(entry or None for entry in entries))
 
 
+def _sources(operands: Sequence[Sequence[Any]], params: Any) -> list[list[tuple[int, int]]]:
+    """For each axis of the result, the operands that have it, and where."""
+    summed, batch = params["dimension_numbers"]
+    sources = [list(enumerate(pair)) for pair in zip(*batch, strict=True)]
+    for side, entries in enumerate(operands):
+        taken = (*summed[side], *batch[side])
+        sources += [[(side, axis)] for axis in range(len(entries)) if axis not in taken]
+    return [sources[natural] for natural in params["result_axes"]]
+
+
+def has_one_way(avals: Sequence[Any], params: Any) -> bool:
+    """Whether the shardings settle the collectives. Otherwise XLA picks them by their sizes."""
+    *operands, out = map(_mesh_axes, avals)
+    in_result = {name for entry in out for name in entry}
+    for entry, places in zip(out, _sources(operands, params), strict=True):
+        if not all(in_result.isdisjoint({*operands[x][axis]} - {*entry}) for x, axis in places):
+            return False  # a mesh axis moves from one axis of the result to another
+    summed = zip(*params["dimension_numbers"][0], strict=True)
+    pairs = ((operands[0][left], operands[1][right]) for left, right in summed)
+    return all(left == right or in_result.issuperset(left + right) for left, right in pairs)
+
+
 def per_shard(
     multiply: Callable[..., jax.Array], avals: Sequence[Any], params: Any, whole_sums: bool
 ) -> Callable[..., jax.Array]:
     """`multiply` of two sharded operands. With `whole_sums`, no sum is shared among devices."""
     *operands, out = map(_mesh_axes, avals)
-    summed, batch = params["dimension_numbers"]
-    # Where each axis of the result, in dot_general's order, is in the operands.
-    sources = [list(enumerate(pair)) for pair in zip(*batch, strict=True)]
-    for side, entries in enumerate(operands):
-        taken = (*summed[side], *batch[side])
-        sources += [[(side, axis)] for axis in range(len(entries)) if axis not in taken]
-
+    summed, _ = params["dimension_numbers"]
+    sources = _sources(operands, params)
     wanted: list[list[MeshAxes]] = [[() for _ in entries] for entries in operands]
-    used = {name for entry in out for name in entry}
     shared: list[str] = []
     for left, right in zip(*summed, strict=True):
-        own, other = operands[0][left], operands[1][right]
-        # If only one is split, the other is sliced to match, unless the result needs those axes.
-        is_sliced = not (own and other) and used.isdisjoint(own or other)
-        entry = own or other
-        if (own == other or is_sliced) and not whole_sums and set(shared).isdisjoint(entry):
+        # As in XLA, a summed axis that is not split alike in both operands is gathered.
+        if (entry := operands[0][left]) == operands[1][right] and not whole_sums:
             wanted[0][left] = wanted[1][right] = entry
             shared += entry
 
-    local = []
-    for entry, natural in zip(out, params["result_axes"], strict=True):
-        held = max((operands[side][axis] for side, axis in sources[natural]), key=len)
-        entry = entry if set(shared).isdisjoint(entry) else ()
-        if not entry and (used | {*shared}).isdisjoint(held):
-            entry = held
-            used.update(held)
-        local.append(entry)
-        for side, axis in sources[natural]:
+    # Mesh axes that share a sum can split the result only after it has been added up.
+    local = [entry if set(shared).isdisjoint(entry) else () for entry in out]
+    for entry, places in zip(local, sources, strict=True):
+        for side, axis in places:
             wanted[side][axis] = entry
 
     def shard(lhs: jax.Array, rhs: jax.Array) -> jax.Array:

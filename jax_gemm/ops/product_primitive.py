@@ -17,11 +17,11 @@ from jax.interpreters import ad
 
 from jax_gemm import _compat
 from jax_gemm.lowering.product import lower_product
-from jax_gemm.lowering.route import describe, natively_or_else
+from jax_gemm.lowering.route import Decision, describe, natively_or_else, record
 from jax_gemm.ops import invariant
-from jax_gemm.ops.per_shard import per_shard
+from jax_gemm.ops.per_shard import has_one_way, per_shard
 from jax_gemm.ops.rules import define_rules
-from jax_gemm.planner import Request, refuse
+from jax_gemm.planner import Choice, Request, refuse
 
 product_p = core.Primitive("jax_gemm_dot_general")
 
@@ -96,6 +96,10 @@ def _lower(ctx: Any, *operands: Any, request: Request, **params: Any) -> Any:
     meaning = functools.partial(_meaning, **params)
     is_sized = all(isinstance(size, int) and size for aval in avals for size in aval.shape)
     if is_sized and request.name != "xla" and _compat.is_split_explicitly(avals):
+        if request.allows_xla and not has_one_way(avals, params):
+            reason = "XLA chooses the collectives for these shardings; reshard an operand first"
+            record(Decision(describe(*avals), Choice("xla", reason)))
+            return lowered(meaning)
         sharded = per_shard(multiply, avals, params, whole_sums=request.batch_invariant)
         return natively_or_else(lambda: lowered(sharded), lambda: lowered(meaning), optional=False)
     if is_sized and request.batch_invariant and invariant.needs_reducing(avals, numbers):

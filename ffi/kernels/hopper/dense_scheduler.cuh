@@ -35,7 +35,8 @@ template <class Config>
 void move_to(Place place, Tile& tile) {
   const u32 rank = Geometry<Config>::cluster_rank();
   tile.row = (place.row * Config::kClusterM + rank % Config::kClusterM) * Config::kTileM;
-  tile.column = (place.column * Config::kClusterN + rank % Config::kClusterN) * Geometry<Config>::kWidth;
+  tile.column =
+      (place.column * Config::kClusterN + rank % Config::kClusterN) * Geometry<Config>::kWidth;
 }
 
 // With Config::kGram, the tiles above the diagonal are left out.

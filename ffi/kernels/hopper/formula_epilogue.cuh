@@ -29,8 +29,7 @@ class SlabValues {
       return kPairs * (sizeof(typename Own::Stored) == 2 ? 1 : 2) + operand_words<kFirst + 1>();
     }
   }
-  static constexpr bool kFitsWhole =
-      Shape::kSlabs * Config::kTileN / 2 + operand_words() <= 192;
+  static constexpr bool kFitsWhole = Shape::kSlabs * Config::kTileN / 2 + operand_words() <= 192;
 
   // Some neighbouring columns, indexed as the sums are. What they need is loaded all at once.
   template <int kColumns>

@@ -109,7 +109,8 @@ class GroupStore {
 
  private:
   template <class Values>
-  __forceinline__ void store_last_rows(const Tile& tile, int first_row, const Values& values) const {
+  __forceinline__ void store_last_rows(const Tile& tile, int first_row,
+                                       const Values& values) const {
     const int first_column = tile.column + lane_index() % 4 * 2;
     const int columns_left = static_cast<int>(layout_.columns) - first_column;
 #pragma unroll
@@ -119,7 +120,9 @@ class GroupStore {
 #pragma unroll
       for (int column = 0; column < Geometry<Config>::kWidth; column += 8) {
         const auto from = values.template from<8>(column);
-        if (row < tile.end && column < columns_left) { store_pair(target + column, from[2 * half], from[2 * half + 1]); }
+        if (row < tile.end && column < columns_left) {
+          store_pair(target + column, from[2 * half], from[2 * half + 1]);
+        }
       }
     }
   }
@@ -135,7 +138,8 @@ class GroupStore {
       Vector<Out, kWidth> chunk;
 #pragma unroll
       for (int lane = 0; lane < kWidth; ++lane) {
-        chunk.at[lane] = Epilogue(buffers_).finish(typename Geometry<Config>::Sum{}, at * kWidth + lane);
+        chunk.at[lane] =
+            Epilogue(buffers_).finish(typename Geometry<Config>::Sum{}, at * kWidth + lane);
       }
       reinterpret_cast<Vector<Out, kWidth>*>(buffers_.result<0>())[at] = chunk;
     }

@@ -46,8 +46,8 @@ void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, in
   pipeline.release(in_flight);
 }
 
-// Sums the products of unlike parts into chains[0], so that exchanging a and b changes no bit: those
-// with a's part the smaller go into one chain, and their mirror images into the other.
+// Sums the products of unlike parts into chains[0], so that exchanging a and b changes no bit:
+// those with a's part the smaller go into one chain, and their mirror images into the other.
 template <class Config, int kCount>
 void multiply_unlike_parts(Pipeline<Config>& pipeline, int slab, float (&chains)[2][kCount]) {
   static_assert(Config::kParts <= 3, "only then is one part of every such product the first");

@@ -40,8 +40,8 @@ class TmaStore {
       __syncwarp();
       if (elect_one()) {
         // Indices come back to the same matrices, which the result must not push out of L2.
-        store_box<Config::kIndexed>(*maps[Values::kNumber], shared_address(buffer), tile.column + column, row,
-                                    tile.batch);
+        store_box<Config::kIndexed>(*maps[Values::kNumber], shared_address(buffer),
+                                    tile.column + column, row, tile.batch);
       }
     }
   }
@@ -58,7 +58,8 @@ class TmaStore {
 #pragma unroll
       for (int column = 0; column < kColumns; column += 16) {
         const auto packed = [&](int at) {
-          return narrow_packed<Out>(values[first + column / 2 + at], values[first + column / 2 + at + 1]);
+          return narrow_packed<Out>(values[first + column / 2 + at],
+                                    values[first + column / 2 + at + 1]);
         };
         store_matrices(shared_address(buffer) + swizzled(lane % 16, 2 * column + lane / 16 * 16),
                        packed(0), packed(2), packed(4), packed(6));

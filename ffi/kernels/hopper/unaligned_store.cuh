@@ -26,7 +26,8 @@ class UnalignedStore {
   template <class Values>
   __forceinline__ void store(const Tile& tile, int row, const Values& values, u8* scratch) {
     Out* staged = reinterpret_cast<Out*>(scratch);
-    Out* corner = static_cast<Out*>(results_[Values::kNumber]) + layout_.offset<Config::kBatchAxes>(tile.batch, row, tile.column);
+    Out* corner = static_cast<Out*>(results_[Values::kNumber]) +
+                  layout_.offset<Config::kBatchAxes>(tile.batch, row, tile.column);
     const int rows_left = static_cast<int>(layout_.rows) - row;
     const int columns_left = min(static_cast<int>(layout_.columns) - tile.column, kWidth);
     const int lane = lane_index();
@@ -38,7 +39,8 @@ class UnalignedStore {
 #pragma unroll
         for (int column = 0; column < kColumns && first + column < kWidth; column += 8) {
           const auto from = values.template from<8>(first + column);
-          store_pair(staged + lane / 4 * kPitch + column + lane % 4 * 2, from[2 * half], from[2 * half + 1]);
+          store_pair(staged + lane / 4 * kPitch + column + lane % 4 * 2, from[2 * half],
+                     from[2 * half + 1]);
         }
         __syncwarp();
         const int count = min(max(columns_left - first, 0), kColumns);

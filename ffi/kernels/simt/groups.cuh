@@ -35,9 +35,8 @@ struct Spans {
 };
 
 // Narrows the product to that of one group, and runs it as a dense one.
-inline void multiply_group_tile(const In* a, const In* b, Out* c,
-                                const EpilogueBuffers& extras, const Indices& indices,
-                                Loops loops, TilePlace place) {
+inline void multiply_group_tile(const In* a, const In* b, Out* c, const EpilogueBuffers& extras,
+                                const Indices& indices, Loops loops, TilePlace place) {
   i64 origin = 0;
   if constexpr (Config::kSumsGroups) {
     const int first = __ldg(indices.starts + place.matrix);

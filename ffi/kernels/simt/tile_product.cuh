@@ -5,8 +5,8 @@
 #pragma once
 
 #include "common/batch.cuh"
-#include "common/mirror.cuh"
 #include "common/epilogue.cuh"
+#include "common/mirror.cuh"
 #include "common/tile_grid.cuh"
 #include "simt/arithmetic.cuh"
 #include "simt/block_product.cuh"

@@ -3,15 +3,15 @@
 #pragma once
 
 #include "common/batch.cuh"
-#include "common/mirror.cuh"
 #include "common/epilogue.cuh"
+#include "common/mirror.cuh"
 #include "hopper/tile.cuh"
 #include "split/lines.cuh"
 
 namespace jax_gemm {
 
-// Config: Element (of the product), A and B with kComplex and kConjugated, kGram, kAlignedPairs (neighbouring columns can be
-// stored together), and what Epilogue asks for.
+// Config: Element (of the product), A and B with kComplex and kConjugated, kGram, kAlignedPairs
+// (neighbouring columns can be stored together), and what Epilogue asks for.
 template <class Config>
 class StripWriter {
   using Out = typename Config::Out;

@@ -82,7 +82,8 @@ class HalfTiles {
 
   // The sums of two neighbouring mma columns.
   template <class C>
-  static void store(const C& c, int matrix, int row, int lane, int slot, float first, float second) {
+  static void store(const C& c, int matrix, int row, int lane, int slot, float first,
+                    float second) {
     Out* line = c.at(matrix, row, 0);
     const auto finished = [&](float sum, int column) {
       return c.finished(sum, line[column], matrix, row, column);

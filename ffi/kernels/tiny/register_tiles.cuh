@@ -106,7 +106,8 @@ class RegisterTiles {
         auto vector = *slot;
 #pragma unroll
         for (int lane = 0; lane < Columns::kVector; ++lane) {
-          vector.at[lane] = narrow<Out>(c.finished(sums[i][j + lane], vector.at[lane], matrix, row, column + lane));
+          vector.at[lane] = narrow<Out>(
+              c.finished(sums[i][j + lane], vector.at[lane], matrix, row, column + lane));
         }
         *slot = vector;
       }
