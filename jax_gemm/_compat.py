@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax._src.core import auto_insert_reshard
 from jax._src.interpreters.mlir import _platforms_for_eqn
-from jax._src.lax.lax import ragged_dot_general_p as ragged_dot_general_p
+from jax._src.lax.lax import ragged_dot_general_p
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -24,6 +24,13 @@ def foreign_feature(params: Mapping[str, Any]) -> str | None:
     if sharding is not None and sharding.spec.unreduced:
         return "an unreduced result"
     return min(set(params) - _DOT_PARAMETERS, default=None)
+
+
+def is_ragged_dot(eqn: core.JaxprEqn) -> bool:
+    """Whether it is JAX's ragged product, with no offset or parameter that we do not know."""
+    known = {*_DOT_PARAMETERS, "ragged_dot_dimension_numbers"}
+    is_plain = all(name in known or value is None for name, value in eqn.params.items())
+    return eqn.primitive is ragged_dot_general_p and is_plain
 
 
 def abstract_eval(primitive: core.Primitive, *avals: Any, **params: Any) -> Any:

@@ -106,6 +106,13 @@ class Epilogue(NamedTuple):
     steps: tuple[Step, ...]
     operands: tuple[Operand, ...]
     results: tuple[int, ...]  # the steps that are stored, each laid out as the product would be
+    in_place: bool = False  # the only result takes the addend's buffer
+
+    @property
+    def addend(self) -> int | None:
+        """The first operand with the type and the layout of the first result."""
+        alike = (x.is_whole and x.dtype == self.result_dtypes[0] for x in self.operands)
+        return next((number for number, is_alike in enumerate(alike) if is_alike), None)
 
     @property
     def is_gated(self) -> bool:
@@ -143,7 +150,7 @@ class Epilogue(NamedTuple):
         )
 
 
-def scaling_epilogue(dtype: str, outputs: int, has_addend: bool) -> Epilogue:
+def scaling_epilogue(dtype: str, outputs: int, has_addend: bool, in_place: bool) -> Epilogue:
     """gemm's. The operands are alpha, beta and any addend, and `dtype` is the result's."""
     wide = "float32" if ELEMENTS[dtype].bytes < 4 else dtype
     if is_exact(dtype):  # unsigned arithmetic wraps around
@@ -164,4 +171,4 @@ def scaling_epilogue(dtype: str, outputs: int, has_addend: bool) -> Epilogue:
             Step("add_term", wide, (4, 6, 3)),
         ]
     steps.append(Step("convert", dtype, (len(steps) - 1,)))
-    return Epilogue(tuple(steps), tuple(operands), (len(steps) - 1,))
+    return Epilogue(tuple(steps), tuple(operands), (len(steps) - 1,), in_place)

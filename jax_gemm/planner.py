@@ -193,4 +193,5 @@ def _epilogue_pays(name: str, problem: Problem, epilogue: Epilogue) -> bool:
     if name == "tiny":  # it stores further results element by element
         return epilogue.cost <= 64 and len(epilogue.results) == 1
     most_cost = 16 + problem.k_size // 32 if name == "hopper" else 64
-    return problem.outputs >= 2**20 and problem.k_size <= 4096 and epilogue.cost <= most_cost
+    longest = 2048 if name == "split" and not problem.highest else 4096  # its tiles are narrower
+    return problem.outputs >= 2**20 and problem.k_size <= longest and epilogue.cost <= most_cost

@@ -267,7 +267,8 @@ class Problem:
     def last_steps(self) -> Epilogue | None:
         """The epilogue, or the scaling as one."""
         if self.scaling:
-            return scaling_epilogue(self.out_dtype, self.outputs, self.scaling.has_addend)
+            added = (self.scaling.has_addend, self.scaling.in_place)
+            return scaling_epilogue(self.out_dtype, self.outputs, *added)
         return self.epilogue
 
     @property

@@ -230,3 +230,57 @@ def test_a_named_implementation_runs_or_raises(target):
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
         jax_gemm.accelerate(**{"fn": layer, **arguments})
+
+
+def random_program(seed):
+    """Products among elementwise steps, broadcasts, reductions and calls. Values are reused."""
+
+    def program(x, w, row):
+        rng, values = np.random.default_rng(seed), [x, x @ w]
+
+        def any_value():
+            return values[max(0, len(values) - rng.geometric(0.45))]
+
+        steps = [
+            lambda h: h @ w,
+            lambda h: h @ w.T,
+            lambda h: jax.nn.silu(h @ w) * (h @ (w + 1)),
+            lambda h: (h @ h.T) @ any_value() / 4,
+            lambda h: jnp.einsum("mk,mkn->mn", h, jnp.stack([w, -w])[jnp.int32([0, 1, 1, 0])]),
+            lambda h: lax.ragged_dot(h, jnp.stack([w, w.T]), jnp.int32([1, 2])),
+            lambda h: jnp.matmul(h, w) + row[::-1],
+            lambda h: h + any_value(),
+            lambda h: jnp.tanh(h) * any_value(),
+            lambda h: jnp.where(any_value() > 0.1, h, row),
+            lambda h: (h.reshape(4, 2, 4) * row[:4]).reshape(4, 8),
+            lambda h: (h.reshape(4, 2, 4) + row[:2, None]).reshape(4, 8),
+            lambda h: h - h.mean(1, keepdims=True),
+            lambda h: h * x[:, :1],
+            lambda h: h[::-1],
+            jax.nn.gelu,
+            jax.nn.relu,
+            jax.nn.softplus,
+            jax.jit(lambda h: jnp.clip(h, -1, 1) * row),
+        ]
+        for _ in range(12):
+            values.append(steps[rng.integers(len(steps))](any_value()))
+        return values[-1], any_value(), any_value() > 0
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs(seed):
+    def with_gradients(function):
+        def loss(*operands):
+            results = function(*operands)
+            return sum((x**2).sum() for x in results[:2]), results
+
+        return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))
+
+    x, w, row = normal("float64", (4, 8), (8, 8), (8,))
+    program, operands = random_program(seed), (x, w / 3, row)
+    expected = with_gradients(program)(*operands)
+    for ours in (jax.jit(native(with_gradients(program))), with_gradients(native(program))):
+        assert_close_trees(ours(*operands), expected, 1e-9)
+    assert_close_trees(jax.jit(native(program))(*operands), expected[1], 1e-9)

@@ -41,47 +41,20 @@ def unary(function):
     return lambda x, y: function(x)
 
 
+def named(names):
+    return [(name, getattr(lax, name)) for name in names.split()]
+
+
 REAL_FUNCTIONS = {
+    **dict(named("add sub mul div max min pow atan2 rem")),
     **{
-        name: getattr(lax, name)
-        for name in ["add", "sub", "mul", "div", "max", "min", "pow", "atan2", "rem"]
+        name: unary(function)
+        for name, function in named(
+            "neg abs sign exp exp2 sqrt rsqrt tanh logistic log log1p expm1 erf cbrt asin acos "
+            "atan sinh cosh erfc asinh acosh atanh sin cos tan floor ceil round square"
+        )
     },
-    **{
-        name: unary(getattr(lax, name))
-        for name in [
-            "neg",
-            "abs",
-            "sign",
-            "exp",
-            "exp2",
-            "sqrt",
-            "rsqrt",
-            "tanh",
-            "logistic",
-            "log",
-            "log1p",
-            "expm1",
-            "erf",
-            "cbrt",
-            "asin",
-            "acos",
-            "atan",
-            "sinh",
-            "cosh",
-            "erfc",
-            "asinh",
-            "acosh",
-            "atanh",
-            "sin",
-            "cos",
-            "tan",
-            "floor",
-            "ceil",
-            "round",
-            "square",
-        ]
-    },
-    **{name: as_number(getattr(lax, name)) for name in ["eq", "ne", "lt", "le", "gt", "ge"]},
+    **{name: as_number(function) for name, function in named("eq ne lt le gt ge")},
     "rint": unary(jnp.rint),
     "cube": unary(lambda x: x**3),
     "inverse": unary(lambda x: x**-2),
@@ -297,6 +270,21 @@ def test_each_route_of_split_takes_the_epilogue():
     assert_same_trees(jax.jit(ours)(a, b, row), on_cpu(function, a, b, row))
 
 
+@each_implementation(FUSING)
+@pytest.mark.parametrize("n", [1200, 37])
+def test_a_result_may_take_the_buffer_of_an_operand(implementation, n):
+    def function(a, b, c, d):
+        return (a @ b) * 2 + c @ d
+
+    dtype = usual_dtype(implementation)
+    shapes = (900, 8), (8, n), (900, 4), (4, n)
+    operands = [integers(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+    with route.dry_run() as decisions:
+        jax.jit(native(function, implementation)).lower(*operands)
+    assert [x.epilogue.in_place for x in decisions] == [False, True]
+    check(function, *operands, implementation=implementation, tolerance=0)
+
+
 X, W = normal("float32", (4, 8), (8, 8))
 
 
@@ -344,7 +332,7 @@ def test_a_training_step_stores_only_the_activation_and_its_input(target):
         left = on_hopper(step, *(spec("bfloat16", *shape) for shape in shapes))
     forward, backward = (each.epilogue for each in decisions if each.epilogue)
     assert len(forward.results) == 2 and len(backward.results) == 1
-    assert [operand.is_whole for operand in backward.operands] == [True]
+    assert [operand.is_whole for operand in backward.operands] == [True] and backward.in_place
     assert "tanh" not in left
 
 

@@ -169,9 +169,8 @@ def test_two_processes():
         import os, jax, jax.numpy as jnp, numpy as np
         jax.config.update("jax_num_cpu_devices", 2)
         address, rank = os.environ["ADDRESS"], int(os.environ["RANK"])
-        jax.distributed.initialize(
-            address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
-        )
+        options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+        jax.distributed.initialize(address, 2, rank, **options)
         import jax_gemm
 
         a, b = np.random.default_rng(0).integers(-3, 4, (2, 8, 8)).astype("float32")

@@ -29,13 +29,11 @@ def epilogue_source(problem: Problem) -> str:
 
 def epilogue_config(problem: Problem) -> dict[str, int]:
     epilogue = problem.last_steps
-    operands = epilogue.operands if epilogue else ()
-    is_like_result = [x.is_whole and x.dtype == problem.out_dtype for x in operands]
+    addend = epilogue.addend if epilogue else None
     return {
-        "kOperands": len(operands),
+        "kOperands": len(epilogue.operands) if epilogue else 0,
         "kResults": len(problem.result_dtypes),
-        "kAddend": is_like_result.index(True) if any(is_like_result) else -1,
-        "kFused": problem.epilogue is not None,
+        "kAddend": -1 if addend is None else addend,
         "kGated": problem.is_gated,
     }
 

@@ -35,7 +35,6 @@ _LAUNCH_CYCLES = 3400
 _LEAST_SPLIT_BLOCKS = 8
 _LONG_EPILOGUE = 64
 _INSTRUCTIONS_PER_CYCLE = 100  # over the threads of both consumers
-MOST = [0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Tiling:
         if self.aligned_result and self.width < line:
             return False
         # A line that overlaps the one before would read an addend that has been overwritten.
-        in_place = problem.scaling and problem.scaling.in_place and self.aligned_result
+        in_place = self.aligned_result and problem.last_steps and problem.last_steps.in_place
         if (in_place and self.width % line) or (problem.is_gated and self.width % BOX_SIDE):
             return False
         return self.tile_m * self.tile_n // (128 if self.ping_pong else 256) <= self._most_sums
@@ -92,7 +91,7 @@ class Tiling:
         loads = [operand for operand in epilogue.operands if not operand.is_scalar]
         is_light = len(loads) <= 1 and not any(x.is_whole for x in loads) and epilogue.cost <= 16
         is_plain = self.aligned_result and not problem.grouping and len(epilogue.results) <= 2
-        return MOST[0] or (192 if is_light and is_plain else 128)
+        return 192 if is_light and is_plain else 128
 
     @property
     def cluster(self) -> int:
@@ -189,6 +188,7 @@ class Tiling:
             each_tile *= len(fused.results)
             unhidden = max(0.25 * steps, 1.5 * steps - self.k_blocks * k_block)
             each_tile += unhidden if self.ping_pong else steps
+            k_block *= 1.06 if fused.is_gated and not self.ping_pong else 1
         if self.cluster > 1:  # its blocks hold each other up
             each_tile, once = each_tile + 400, once + 1500
 

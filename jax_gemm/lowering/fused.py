@@ -60,7 +60,11 @@ def lower_fused(ctx: Any, *values: Any, factors: Factors, epilogue: Epilogue) ->
         if route.is_dry_run():
             return [jnp.zeros(x.shape, x.dtype) for x in results]
         if device.is_gpu:
-            return run_plan(name, plan, [a, b, *starts, *gate, *operands], results)
+            inputs, overwritten = [a, b, *starts, *gate, *operands], None
+            if epilogue.in_place and epilogue.addend is not None:
+                overwritten = len(inputs) - len(operands) + epilogue.addend
+                inputs[overwritten] = inputs[overwritten].reshape(factors.shape)
+            return run_plan(name, plan, inputs, results, overwritten=overwritten)
         sums = [jax.ShapeDtypeStruct(factors.shape, jnp.dtype(arithmetic.result))]
         products = [run_plan(name, plan, [a, x, *starts], sums)[0] for x in (b, *gate)]
         return evaluate(epilogue, products, operands)

@@ -19,7 +19,7 @@ from jax_gemm.ops.ragged_primitive import ragged_p
 from jax_gemm.ops.shortcut import Shortcut
 from jax_gemm.planner import Request
 from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, variables
-from jax_gemm.rewriting.recognition import rerouted_ragged
+from jax_gemm.rewriting.recognition import reroute_ragged
 from jax_gemm.rewriting.tail import Tail
 from jax_gemm.rewriting.translation import Translation
 
@@ -28,7 +28,7 @@ _TAIL_LENGTHS = (48, 16, 4)  # in equations: shorter ones are tried if an epilog
 
 def _factors(eqn: Eqn, request: Request) -> Factors | None:
     """None unless it is a product that a kernel can follow with an epilogue."""
-    if eqn.primitive not in (product_p, ragged_p, _compat.ragged_dot_general_p):
+    if eqn.primitive not in (product_p, ragged_p) and not _compat.is_ragged_dot(eqn):
         return None
     avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     params, out = eqn.params, avals[-1]
@@ -68,7 +68,7 @@ class _Fused(Shortcut):
 
     def __call__(self, *inputs: Any) -> Sequence[jax.Array]:
         arrays = list(jax.core.eval_jaxpr(self.prologue, (), *inputs))
-        if self.product.primitive is _compat.ragged_dot_general_p:
+        if _compat.is_ragged_dot(self.product):
             for stack in (1, 3)[: 1 + self.epilogue.is_gated]:
                 arrays[stack] = lax.transpose(arrays[stack], _stack_axes(self.product) or ())
             arrays[2] = group_starts(arrays[2], None, len(arrays[1]), len(arrays[0]))
@@ -133,13 +133,25 @@ def _try(graph: Graph, request: Request, products: Sequence[Eqn], most: int) -> 
     unfused = Graph(graph.like, plain, tail.results)
     if epilogue.is_gated:  # if no kernel takes both, one may take each
         fuse(unfused, request, gates=False)
-    for eqn in unfused.ordered():
-        if eqn.primitive is _compat.ragged_dot_general_p:
-            unfused.substitute(eqn, rerouted_ragged(unfused, eqn, request))
+    reroute_ragged(unfused, request)
     outvars = [core.Var(x.aval) for x in tail.results]
     piece = graph.piece(inputs, unfused.ordered(), unfused.outvars)
-    graph.add(graph.shortcut(product, piece, fast, outvars), graph.place[product])
+    shortcut = graph.shortcut(product, piece, fast, outvars)
+    graph.add(shortcut, graph.place[product])
     for old, new in zip(tail.results, outvars, strict=True):
         graph.redirect(old, new, tail.takes_whole if old in tail.whole else lambda _: True)
     graph.prune(var for eqn in plain for var in eqn.outvars)
+    if len(outvars) == 1 and epilogue.addend is not None:
+        addend = translation.arrays[epilogue.addend]
+        is_read_once = sum(x is addend for x in arrays) == 1
+        if is_read_once and _dies_in(graph, shortcut, addend) and not prologue.users(addend):
+            fast = dataclasses.replace(fast, epilogue=epilogue._replace(in_place=True))
+            graph.substitute(shortcut, graph.shortcut(product, piece, fast, outvars))
     return True
+
+
+def _dies_in(graph: Graph, eqn: Eqn, atom: Any) -> bool:
+    """Whether a value was made in this jaxpr for `eqn` alone, and so may be overwritten."""
+    producer = graph.producer(atom)
+    is_fresh = producer is not None and producer.primitive.name.startswith("jax_gemm")
+    return is_fresh and graph.users(atom) == [eqn] and not graph.is_returned(atom)

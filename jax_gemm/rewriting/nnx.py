@@ -18,7 +18,7 @@ class NnxObjects:
             self._objects = list(filter(self._is_object, leaves))
 
     def _is_object(self, value: Any) -> bool:
-        return isinstance(value, self._nnx.Object | self._nnx.Variable)
+        return isinstance(value, self._nnx.Pytree | self._nnx.Variable)
 
     def copied(self) -> Any:
         """The arguments, with a copy in place of each object."""

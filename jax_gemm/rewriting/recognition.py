@@ -265,12 +265,11 @@ class _AsRagged(Shortcut):
         ]
 
 
-def rerouted_ragged(graph: Graph, eqn: Eqn, request: Request) -> Eqn:
-    inputs: list[Any] = [core.Var(_aval(atom)) for atom in eqn.invars]
-    plain = graph.piece(inputs, [eqn.replace(invars=inputs)], eqn.outvars)
-    is_split = _compat.has_split(map(_aval, eqn.invars))
-    if is_split and request.allows_xla:
-        return eqn
-    return graph.shortcut(eqn, plain, _AsRagged(eqn, request), eqn.outvars).replace(
-        invars=eqn.invars
-    )
+def reroute_ragged(graph: Graph, request: Request) -> None:
+    for eqn in filter(_compat.is_ragged_dot, graph.ordered()):
+        if request.allows_xla and _compat.has_split(map(_aval, (*eqn.invars, *eqn.outvars))):
+            continue
+        inputs: list[Any] = [core.Var(_aval(atom)) for atom in eqn.invars]
+        plain = graph.piece(inputs, [eqn.replace(invars=inputs)], eqn.outvars)
+        shortcut = graph.shortcut(eqn, plain, _AsRagged(eqn, request), eqn.outvars)
+        graph.substitute(eqn, shortcut.replace(invars=eqn.invars))

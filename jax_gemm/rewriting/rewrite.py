@@ -36,9 +36,7 @@ def _rewritten(jaxpr: core.Jaxpr, request: Request, regroups: bool) -> core.Jaxp
         recognition.recognise_grams(graph)
         recognition.recognise_gathers(graph)
         fusion.fuse(graph, request)
-    for eqn in graph.ordered():
-        if eqn.primitive is _compat.ragged_dot_general_p:
-            graph.substitute(eqn, recognition.rerouted_ragged(graph, eqn, request))
+    recognition.reroute_ragged(graph, request)
     eqns = graph.ordered()
     if len(eqns) == len(jaxpr.eqns) and all(x is y for x, y in zip(eqns, jaxpr.eqns, strict=True)):
         return jaxpr

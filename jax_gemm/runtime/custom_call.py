@@ -22,8 +22,12 @@ def run_plan(
     operands: Sequence[jax.Array],
     results: Sequence[jax.ShapeDtypeStruct],
     scaling: Scaling | None = None,
+    overwritten: int | None = None,
 ) -> Sequence[jax.Array]:
-    """In place, the result takes the addend's buffer, which XLA copies if it is still in use."""
+    """In place, the result takes the buffer of gemm's addend or of the `overwritten` operand.
+
+    XLA copies that if it is still in use.
+    """
     has_addend, in_place = (scaling.has_addend, scaling.in_place) if scaling else (False, False)
     repacks = dict(plan.repacks)
     repack = repacks.get(len(operands))
@@ -34,7 +38,9 @@ def run_plan(
         for position, operand in enumerate(operands)
     ]
     # cuBLAS reads its addend from the result's buffer and nowhere else.
-    aliases = {ADDEND: 0} if has_addend and (in_place or isinstance(plan.call, BlasSteps)) else {}
+    if has_addend and (in_place or isinstance(plan.call, BlasSteps)):
+        overwritten = ADDEND
+    aliases = {} if overwritten is None else {overwritten: 0}
     if repack is None:
         return make_call(name, plan.call, operands, results, aliases)[: len(results)]
     (result,) = results

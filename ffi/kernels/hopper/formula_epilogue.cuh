@@ -18,23 +18,10 @@ class SlabValues {
   static constexpr int kNumber = kNumber_;
   using Out = typename Result<kNumber>::Stored;
 
-  // The registers that the operands of all its columns would take.
-  template <int kFirst = 0>
-  static constexpr int operand_words() {
-    if constexpr (kFirst == Config::kOperands) {
-      return 0;
-    } else {
-      using Own = Operand<kFirst>;
-      constexpr int kPairs = Own::kColumnStride * Shape::kWidth / (Own::kRow ? 8 : 4);
-      return kPairs * (sizeof(typename Own::Stored) == 2 ? 1 : 2) + operand_words<kFirst + 1>();
-    }
-  }
-  static constexpr bool kFitsWhole = Shape::kSlabs * Config::kTileN / 2 + operand_words() <= 192;
-
   // Some neighbouring columns, indexed as the sums are. What they need is loaded all at once.
   template <int kColumns>
   struct Stretch {
-    const SlabValues* slab;
+    const SlabValues& slab;
     int column;
     u32 pairs[Config::kOperands ? Config::kOperands : 1][kColumns / 4][2];
 
@@ -42,14 +29,14 @@ class SlabValues {
       const auto read = [&]<int kOperand>(Number<kOperand>) {
         using Stored = typename Operand<kOperand>::Stored;
         if constexpr (Operand<kOperand>::kScalar) {
-          return load_constant(slab->buffers_.template operand<kOperand>());
+          return load_constant(slab.buffers_.template operand<kOperand>());
         } else {
           const u32* pair = pairs[kOperand][Operand<kOperand>::kRow ? at / 4 * 2 : at / 2];
           const u32 bits = sizeof(Stored) == 2 ? pair[0] >> at % 2 * 16 : pair[at % 2];
           return __builtin_bit_cast(Vector<Stored, 4 / sizeof(Stored)>, bits).at[0];
         }
       };
-      const auto* sum = slab->sums_ + column / 2 + at;
+      const auto* sum = slab.sums_ + column / 2 + at;
       return Result<kNumber>::of(sum[0], sum[Config::kGated * Shape::kWidth / 2], read);
     }
   };
@@ -67,7 +54,7 @@ class SlabValues {
 
   template <int kColumns>
   __forceinline__ Stretch<kColumns> from(int column) const {
-    Stretch<kColumns> stretch{this, column};
+    Stretch<kColumns> stretch{*this, column};
     for_each_number<Config::kOperands>([&]<int kOperand>(Number<kOperand>) {
       if constexpr (!Operand<kOperand>::kScalar) {
 #pragma unroll
