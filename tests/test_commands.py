@@ -1,7 +1,7 @@
 """The command line, the example, and the code in the README and the docstrings."""
 
 import doctest
-import importlib
+import inspect
 import json
 import re
 
@@ -192,6 +192,6 @@ def test_the_examples_of_the_blas_page_print_what_they_say(capsys):
 
 @pytest.mark.parametrize("name", jax_gemm.__all__)
 def test_docstring_examples(name):
-    outcome = doctest.testmod(importlib.import_module(getattr(jax_gemm, name).__module__))
+    outcome = doctest.testmod(inspect.getmodule(getattr(jax_gemm, name)))
     assert outcome.attempted > 0
     assert outcome.failed == 0

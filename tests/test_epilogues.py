@@ -76,8 +76,8 @@ SPECIAL += [np.inf, -np.inf, np.nan]
 
 def after_a_product(function):
     def whole(x, y):
-        product = jnp.matmul(x, jnp.ones((1, len(y)), x.dtype), precision="highest")
-        return function(product, jnp.broadcast_to(y, product.shape))
+        product = jnp.matmul(x, jnp.ones((1, y.shape[1]), x.dtype), precision="highest")
+        return function(product, y)
 
     return whole
 
@@ -95,12 +95,12 @@ def test_every_operation_on_special_values(implementation, dtype, name):
     values = np.array(
         [*SPECIAL, *[3e38, -3e38, 1e-20][: 3 * (dtype != "float16")]], jnp.dtype(dtype)
     )
-    x, y = values[:, None], np.append(values, -values[0])
+    # Whole, since XLA turns a division by a row into a product with a flushed reciprocal.
+    x, y = values[:, None], np.tile(np.append(values, -values[0]), (len(values), 1))
     ours = native(after_a_product(REAL_FUNCTIONS[name]), implementation)
     assert "fused" in details(ours, x, y)[0]
     # JAX rounds a 16-bit float after every step, and we only at the end.
     wide = [each if is_wide else each.astype("float32") for each in (x, y)]
-    # XLA would turn a division by a broadcast into a product with a flushed reciprocal.
     expected = on_cpu(REAL_FUNCTIONS[name], *np.broadcast_arrays(*wide)).astype(x.dtype)
     limits = jnp.finfo(dtype)
     # JAX's exp2 is exp(x * log(2)), whose error grows with x.
@@ -131,7 +131,9 @@ def test_those_tests_cover_every_operation():
     with route.dry_run() as decisions:
         for functions, dtype in ((REAL_FUNCTIONS, "float32"), (COMPLEX_FUNCTIONS, "complex64")):
             for function in functions.values():
-                jax.jit(native(after_a_product(function))).lower(spec(dtype, 2, 1), spec(dtype, 2))
+                jax.jit(native(after_a_product(function))).lower(
+                    spec(dtype, 2, 1), spec(dtype, 2, 2)
+                )
     used = {step.operation for each in decisions for step in each.epilogue.work}
     assert used == {*OPERATIONS} - {"add_term"}  # which is gemm's
 

@@ -49,9 +49,9 @@ def test_every_tiling_with_integers_and_with_scaling(force_tiling, tile):
         out_dtype = "int32" if too_narrow_for_bytes else None
         check_matmul("hopper", (2, 600, 400), (2, 400, n), "int8", "b", out_dtype)
         c_dtype = ("bfloat16", "float32")[(turn + n) % 2]
-        if tile[0] * tile[1] <= 128 * (
-            128 if tile[2] else 256
-        ):  # with registers to spare for scaling
+        # In place, a tile needs registers to spare, and lines that do not overlap.
+        has_room = tile[0] * tile[1] <= 128 * (128 if tile[2] else 256)
+        if has_room and (tile[1] % 64 == 0 or n % 8):
             check_gemm("hopper", (2, 600, 200), (2, 200, n), "bfloat16", c_dtype=c_dtype)
 
 

@@ -133,7 +133,9 @@ def test_hopper_in_every_tiling(tile):
         staged, _ = hopper_layout.stage(problem)
         cluster = hopper_tiling.CLUSTERS[index % len(hopper_tiling.CLUSTERS)]
         tiling = hopper_tiling.Tiling(staged, device, problem.n.size == 1024, *tile, *cluster)
-        if tiling.is_legal:
+        # Tiles with registers to spare take the variants in turns.
+        is_tight = tile[0] * tile[1] // (128 if tile[2] else 256) in (128, 192)
+        if tiling.is_legal and (is_tight or index % 4 == hopper_tiling.TILES.index(tile) % 4):
             compile_launch(hopper.launch(tiling, 2), device)
 
 

@@ -37,8 +37,8 @@ class TmaStore {
       __syncwarp();
       if (elect_one()) {
         // Indices come back to the same matrices, which the result must not push out of L2.
-        store_box<Config::kIndexed>(*maps[Values::kNumber], shared_address(buffer), tile.column + column, row,
-                                    tile.batch);
+        store_box<Config::kIndexed>(*maps[Values::kNumber], shared_address(buffer),
+                                    tile.column + column, row, tile.batch);
       }
     }
   }
