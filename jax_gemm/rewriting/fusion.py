@@ -19,7 +19,7 @@ from jax_gemm.ops.ragged_primitive import ragged_p
 from jax_gemm.ops.shortcut import Shortcut
 from jax_gemm.planner import Request
 from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, variables
-from jax_gemm.rewriting.recognition import reroute_ragged
+from jax_gemm.rewriting.ragged import reroute_ragged
 from jax_gemm.rewriting.tail import Tail
 from jax_gemm.rewriting.translation import Translation
 

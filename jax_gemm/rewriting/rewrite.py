@@ -9,7 +9,7 @@ from jax_gemm import _compat
 from jax_gemm.checkpoint_policies import aware_of_our_products
 from jax_gemm.ops.product_primitive import product_p, swap_products
 from jax_gemm.planner import Request
-from jax_gemm.rewriting import fusion, recognition
+from jax_gemm.rewriting import fusion, gathers, grams, ragged
 from jax_gemm.rewriting.graph import Graph
 
 # Their jaxprs are kernels, are partitioned by rules of their own, or are rewritten already.
@@ -33,10 +33,10 @@ def _rewritten(jaxpr: core.Jaxpr, request: Request, regroups: bool) -> core.Jaxp
     nested = [_with_nested_rewritten(eqn, request, regroups) for eqn in jaxpr.eqns]
     graph = Graph(jaxpr, swap_products(request, jaxpr.replace(eqns=nested)))
     if regroups and not request.batch_invariant:  # whether these apply depends on the batch
-        recognition.recognise_grams(graph)
-        recognition.recognise_gathers(graph)
+        grams.recognise_grams(graph)
+        gathers.recognise_gathers(graph)
         fusion.fuse(graph, request)
-    recognition.reroute_ragged(graph, request)
+    ragged.reroute_ragged(graph, request)
     eqns = graph.ordered()
     if len(eqns) == len(jaxpr.eqns) and all(x is y for x, y in zip(eqns, jaxpr.eqns, strict=True)):
         return jaxpr

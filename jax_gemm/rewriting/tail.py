@@ -42,11 +42,11 @@ class Tail:
         whole = [x for x in self._values if self._is_wanted_whole(x)]
         others = [x for x in self._values if x not in whole and graph.is_returned(x)]
         others += [x for x in self._values if any(self._is_other_use(x, y) for y in graph.users(x))]
-        kept = self._earliest_needed(others)
-        if len({*whole, *kept}) > MAX_RESULTS - 2 + len(products) + (not kept):
-            whole, kept = [], self._earliest_needed([*whole, *others])
-        self.kept = kept  # for all their users
-        self.whole = [x for x in whole if x not in kept]  # only for the users that want them so
+        kept = self._bottlenecks(others)
+        # One value for each product and one more, or as many whole ones as a kernel stores.
+        if len({*whole, *kept}) > (len(products) + 1 if kept else MAX_RESULTS):
+            whole, kept = [], self._bottlenecks([*whole, *others])
+        self.whole = [x for x in whole if x not in kept]  # the rest serve all their users
         self.results = [*reversed(self.whole), *reversed(kept)]
         self.saves_a_pass = any(x not in self._sources and x in whole for x in self.results)
 
@@ -97,7 +97,7 @@ class Tail:
                 reached.update(x for x in eqn.outvars if x is not without)
         return reached
 
-    def _earliest_needed(self, wanted: Sequence[Any]) -> list[Any]:
+    def _bottlenecks(self, wanted: Sequence[Any]) -> list[Any]:
         """For each product, the last value through which alone it reaches those wanted."""
         reached = {source: self._reached(source) for source in self._sources}
 

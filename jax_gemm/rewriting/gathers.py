@@ -1,0 +1,119 @@
+"""Finds the products of matrices that were first gathered from a stack."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from jax_gemm.ops.gather_matmul import gather_matmul
+from jax_gemm.ops.shortcut import Shortcut
+from jax_gemm.rewriting.graph import Eqn, Graph, free_variables
+from jax_gemm.rewriting.patterns import (
+    Side,
+    add_shortcut,
+    aval_of,
+    candidates,
+    options_of,
+    origin_of,
+)
+
+_CLAMPING = (lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
+
+
+class _Chosen(NamedTuple):
+    """An operand that is `stack[indices[..., 0]]`, transposed by `axes`."""
+
+    stack: Any
+    indices: Any
+    axes: tuple[int, ...]
+    clips: bool  # so an index that is out of range is not dropped in the gradient
+    eqns: tuple[Eqn, ...]
+
+
+def _chosen(graph: Graph, eqn: Eqn, side: int) -> _Chosen | None:
+    origin = origin_of(graph, eqn.invars[side])
+    gather, eqns, rank = graph.producer(origin.source), origin.eqns, len(origin.axes) - 2
+    # Under vmap the index is the start of a slice of length 1, which is then squeezed.
+    is_squeezed = False
+    if gather and gather.primitive is lax.squeeze_p and gather.params["dimensions"] == (rank,):
+        eqns, is_squeezed = (gather, *eqns), True
+        gather = graph.producer(gather.invars[0])
+    if gather is None or gather.primitive is not lax.gather_p or origin.conjugated or origin.dtypes:
+        return None
+    (stack, indices), numbers = gather.invars, gather.params["dimension_numbers"]
+    shape, roles = aval_of(stack).shape, Side.of(eqn, side)
+    takes_matrices = (
+        len(shape) == 3
+        and tuple(gather.params["slice_sizes"]) == (1, *shape[1:])
+        and tuple(numbers.start_index_map[:1]) == (0,)
+        and tuple(numbers.offset_dims) == tuple(range(rank, rank + 2 + is_squeezed))
+        and tuple(numbers.collapsed_slice_dims) == (() if is_squeezed else (0,))
+        and gather.params["mode"] in _CLAMPING
+    )
+    in_matrix = [sum(origin.axes[axis] >= rank for axis in role) for role in roles]
+    is_traced = all(isinstance(x, core.Var) for x in gather.invars)
+    if not (takes_matrices and in_matrix == [0, 1, 1] and len(roles.summed) == 1 and is_traced):
+        return None
+    clips = gather.params["mode"] == lax.GatherScatterMode.CLIP
+    return _Chosen(stack, indices, origin.axes, clips, (gather, *eqns))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _AsGather(Shortcut):
+    eqn: Eqn
+    chosen: tuple[_Chosen | None, ...]
+    inputs: tuple[Any, ...]
+
+    def __call__(self, *values: Any) -> list[jax.Array]:
+        given = dict(zip(self.inputs, values, strict=True))
+        sides = [Side.of(self.eqn, side) for side in (0, 1)]
+        # Each kept axis of the result counts pairs, or is among the rows or columns of a matrix.
+        counts_pairs = [
+            [bool(x and x.axes[axis] < len(x.axes) - 2) for axis in side.kept]
+            for side, x in zip(sides, self.chosen, strict=True)
+        ]
+        batch, (left, right) = len(sides[0].batch), map(sum, counts_pairs)
+        own_axes = (range(batch, batch + left), range(batch + left, batch + left + right))
+        stacks: list[jax.Array] = []
+        indices: list[jax.Array | None] = []
+        for side, chosen, atom, lacks in zip(
+            sides, self.chosen, self.eqn.invars, own_axes[::-1], strict=True
+        ):
+            if chosen is None:
+                stacks.append(lax.expand_dims(side.as_matrices(given[atom]), lacks))
+                indices.append(None)
+                continue
+            stack, rank = given[chosen.stack], len(chosen.axes) - 2
+            order = [chosen.axes[x] for x in (*side.batch, *side.kept) if chosen.axes[x] < rank]
+            index = _as_written(given[chosen.indices][..., 0], len(stack), chosen.clips)
+            stacks.append(stack.mT if chosen.axes[side.summed[0]] == rank else stack)
+            indices.append(lax.expand_dims(lax.transpose(index, order), lacks))
+        result = gather_matmul(stacks[0], stacks[1].mT, *indices, **options_of(self.eqn))
+
+        shape, result_axes = aval_of(self.eqn.outvars[0]).shape, self.eqn.params["result_axes"]
+        is_pair = [True] * batch + counts_pairs[0] + counts_pairs[1]
+        stored = sorted(range(len(shape)), key=lambda axis: not is_pair[axis])
+        result = result.reshape([shape[result_axes.index(axis)] for axis in stored])
+        return [lax.transpose(result, [stored.index(axis) for axis in result_axes])]
+
+
+def _as_written(index: jax.Array, length: int, clips: bool) -> jax.Array:
+    """An index that is still negative in a gather is out of range, and does not count back."""
+    if not jnp.issubdtype(index.dtype, jnp.signedinteger):
+        return jnp.minimum(index, min(length - 1, np.iinfo(index.dtype).max)) if clips else index
+    index = index.astype(jnp.promote_types(index.dtype, "int32"))
+    return jnp.clip(index, 0, length - 1) if clips else jnp.where(index < 0, -length - 1, index)
+
+
+def recognise_gathers(graph: Graph) -> None:
+    for eqn in candidates(graph):
+        chosen = tuple(_chosen(graph, eqn, side) for side in (0, 1))
+        if any(chosen) and all(isinstance(x, core.Var) for x in eqn.invars):
+            leading = graph.ordered({each for x in chosen if x for each in x.eqns})
+            inputs = free_variables([*leading, eqn])
+            if all(x or atom in inputs for x, atom in zip(chosen, eqn.invars, strict=True)):
+                add_shortcut(graph, eqn, leading, _AsGather(eqn, chosen, tuple(inputs)), inputs)
