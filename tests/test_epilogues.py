@@ -335,7 +335,7 @@ def test_a_training_step_stores_only_the_activation_and_its_input(target):
     forward, backward = (each.epilogue for each in decisions if each.epilogue)
     assert len(forward.results) == 2 and len(backward.results) == 1
     assert [operand.is_whole for operand in backward.operands] == [True] and backward.in_place
-    assert "tanh" not in left
+    assert "tanh" not in left and "optimization_barrier" in left
 
 
 @pytest.mark.parametrize(

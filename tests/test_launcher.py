@@ -114,7 +114,7 @@ def launch_naive(device, **changes):
         ({"threads": 2048}, "could not launch 1 blocks of 2048 threads.*CUDA_ERROR_"),
         ({"shared_bytes": 2**20}, "1048576 bytes of shared memory: CUDA_ERROR_"),
         ({"arguments": (Words((0,)),)}, "1 arguments, but the kernel takes 6"),
-        ({"arguments": (Words((0,)),) * 6}, "argument 3 has 8 bytes, but the kernel takes 24"),
+        ({"arguments": (Words((0,)),) * 6}, "argument 3 has 8 bytes, but the kernel takes 16"),
     ],
 )
 def test_a_refused_launch_is_an_exception_that_the_process_survives(changes, message):

@@ -208,9 +208,11 @@ def strip_counts(problem: Problem) -> tuple[int, ...]:
 
 def scratch_bytes(problem: Problem) -> tuple[int, ...]:
     a, b = operands_of(problem)
-    rows, columns, verdicts = strip_counts(problem)
+    rows, columns, choices_at = strip_counts(problem)
+    strips = problem.batch_size * rows * columns
+    verdicts = CHUNK_BYTES + strips
     if problem.batch_invariant:  # two bits for each element
-        verdicts += problem.batch_size * rows * columns * math.prod(_STRIP) // 4
+        verdicts = choices_at + strips * math.prod(_STRIP) // 4
     return (verdicts, *a.scratch_bytes, *(() if problem.gram else b.scratch_bytes))
 
 

@@ -59,6 +59,8 @@ def _stack_axes(eqn: Eqn) -> tuple[int, ...] | None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Fused(Shortcut):
+    """It takes the prologue's inputs, and then any values that it only waits for."""
+
     prologue: core.Jaxpr  # gives the product's operands, any second b, and the epilogue's operands
     product: Eqn
     factors: Factors
@@ -67,7 +69,10 @@ class _Fused(Shortcut):
     has_rules = False
 
     def __call__(self, *inputs: Any) -> Sequence[jax.Array]:
-        arrays = list(jax.core.eval_jaxpr(self.prologue, (), *inputs))
+        count = len(self.prologue.invars)
+        arrays = list(jax.core.eval_jaxpr(self.prologue, (), *inputs[:count]))
+        if awaited := inputs[count:]:
+            arrays[-1], _ = lax.optimization_barrier((arrays[-1], awaited))
         if _compat.is_ragged_dot(self.product):
             for stack in (1, 3)[: 1 + self.epilogue.is_gated]:
                 arrays[stack] = lax.transpose(arrays[stack], _stack_axes(self.product) or ())
@@ -146,6 +151,8 @@ def _try(graph: Graph, request: Request, products: Sequence[Eqn], most: int) -> 
         is_read_once = sum(x is addend for x in arrays) == 1
         if is_read_once and _dies_in(graph, shortcut, addend) and not prologue.users(addend):
             fast = dataclasses.replace(fast, epilogue=epilogue._replace(in_place=True))
+            awaited = [x for x in _last_uses_beside(graph, shortcut, addend) if x not in inputs]
+            piece = graph.piece([*inputs, *awaited], unfused.ordered(), unfused.outvars)
             graph.substitute(shortcut, graph.shortcut(product, piece, fast, outvars))
     return True
 
@@ -155,3 +162,17 @@ def _dies_in(graph: Graph, eqn: Eqn, atom: Any) -> bool:
     producer = graph.producer(atom)
     is_fresh = producer is not None and producer.primitive.name.startswith("jax_gemm")
     return is_fresh and graph.users(atom) == [eqn] and not graph.is_returned(atom)
+
+
+def _last_uses_beside(graph: Graph, eqn: Eqn, addend: Any) -> list[Any]:
+    """The small, earlier products that let go of what was stored with `addend`.
+
+    In a training step that is the weight gradient of the activation. XLA would put it off, and hold
+    the activation meanwhile.
+    """
+    producer = graph.producer(addend)
+    stored = [x for x in (producer.outvars if producer else ()) if not graph.is_returned(x)]
+    last = [x for var in stored for x in graph.ordered(graph.users(var))[-1:]]
+    earlier = [x for x in last if x.primitive is product_p and graph.place[x] < graph.place[eqn]]
+    results: list[Any] = [x.outvars[0] for x in earlier]
+    return [x for x in dict.fromkeys(results) if x.aval.size < addend.aval.size]
