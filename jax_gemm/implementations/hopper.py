@@ -11,6 +11,8 @@ from jax_gemm.plan import Launch, Passes, Plan, Words
 from jax_gemm.problem import BUFFERS, Problem, ceil_div
 
 _REPACKED_BYTES_A_SECOND = 0.5e12
+# Into its own product, as alpha, beta, a bias or a ReLU.
+_FOLDED_BY_XLA = {"add", "sub", "neg", "mul", "div", "max", "convert"}
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -82,7 +84,7 @@ def advantage(problem: Problem, device: Device) -> str | None:
 
 def epilogue_advantage(problem: Problem, epilogue: Epilogue) -> str | None:
     """For a product that would otherwise stay with XLA."""
-    xla_can_fold = {step.operation for step in epilogue.work} <= {"add", "mul", "max", "convert"}
+    xla_can_fold = {step.operation for step in epilogue.work} <= _FOLDED_BY_XLA
     if (xla_can_fold and not epilogue.is_gated) or layout.stage(problem)[1] or problem.grouping:
         return None
     is_large = problem.outputs >= 2**22 and min(problem.m.size, problem.n.size) >= 256
