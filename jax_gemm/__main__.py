@@ -7,20 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jax_gemm import info
+from jax_gemm.bench import sweep
 from jax_gemm.bench.run import plot, run
+from jax_gemm.bench.sweep_record import RecordError
 from jax_gemm.bench.workloads import DEFAULT_FAMILIES, FAMILIES
 
+_FAMILY_NAMES = (*FAMILIES, "sweep")
+_SWEEP_COUNT = 231  # seven of each kind of problem
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m jax_gemm")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="what was found on this machine, and how to mend the rest")
-    bench = commands.add_parser("bench", help="check results, and time them beside XLA")
+
+def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     bench.add_argument(
         "families",
         nargs="*",
         metavar="family",
-        help=f"any of {', '.join(FAMILIES)} (default: {' '.join(DEFAULT_FAMILIES)})",
+        help=f"any of {', '.join(_FAMILY_NAMES)} (default: {' '.join(DEFAULT_FAMILIES)})",
     )
     bench.add_argument("--rounds", type=int, default=9, help="timed rounds a row (default: 9)")
     bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -30,24 +31,62 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="FILE",
         help="draw float32 speed against error instead, as .svg or .png",
     )
-    arguments = parser.parse_args(argv)
+    random = bench.add_argument_group("the sweep of random problems")
+    random.add_argument("--seed", type=int, help="which problems (default: 0)")
+    random.add_argument("--count", type=int, help=f"how many (default: {_SWEEP_COUNT})")
+    random.add_argument(
+        "--resume", type=Path, metavar="FILE", help="keep timings here, and use those that it has"
+    )
 
-    if arguments.command == "info":
-        print(info.describe())
-        return 0
-    if unknown := [family for family in arguments.families if family not in FAMILIES]:
-        bench.error(f"unknown family {unknown[0]!r}: choose from {', '.join(FAMILIES)}")
+
+def _plot(bench: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if arguments.families:
+        bench.error("--plot takes no family")
+    if arguments.plot.suffix not in (".svg", ".png") or not arguments.plot.parent.is_dir():
+        bench.error("--plot needs a file that ends in .svg or .png, in a folder that exists")
+    if importlib.util.find_spec("matplotlib") is None:
+        bench.error("--plot needs matplotlib: install jax_gemm with its plot extra")
+    return plot(arguments.plot, arguments.rounds, arguments.json)
+
+
+def _sweep(bench: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    seed, count = arguments.seed or 0, _SWEEP_COUNT if arguments.count is None else arguments.count
+    if len(arguments.families) > 1:
+        bench.error("sweep has a report of its own, so it takes no other family")
+    if seed < 0 or count < 1:
+        bench.error("--seed must be at least 0, and --count at least 1")
+    try:
+        return sweep.run(seed, count, arguments.resume, arguments.rounds, arguments.json)
+    except RecordError as error:
+        bench.error(f"--resume: {error}")
+
+
+def _bench(bench: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if unknown := [family for family in arguments.families if family not in _FAMILY_NAMES]:
+        bench.error(f"unknown family {unknown[0]!r}: choose from {', '.join(_FAMILY_NAMES)}")
     if arguments.rounds < 1:
         bench.error("--rounds must be at least 1")
+    is_sweep = "sweep" in arguments.families
+    if not is_sweep and (arguments.seed, arguments.count, arguments.resume) != (None,) * 3:
+        bench.error("--seed, --count and --resume belong to the family sweep")
     if arguments.plot:
-        if arguments.families:
-            bench.error("--plot takes no family")
-        if arguments.plot.suffix not in (".svg", ".png") or not arguments.plot.parent.is_dir():
-            bench.error("--plot needs a file that ends in .svg or .png, in a folder that exists")
-        if importlib.util.find_spec("matplotlib") is None:
-            bench.error("--plot needs matplotlib: install jax_gemm with its plot extra")
-        return plot(arguments.plot, arguments.rounds, arguments.json)
+        return _plot(bench, arguments)
+    if is_sweep:
+        return _sweep(bench, arguments)
     return run(arguments.families or DEFAULT_FAMILIES, arguments.rounds, arguments.json)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jax_gemm")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="what was found on this machine, and how to mend the rest")
+    bench = commands.add_parser("bench", help="check results, and time them beside XLA")
+    _add_bench_arguments(bench)
+    arguments = parser.parse_args(argv)
+    if arguments.command == "bench":
+        return _bench(bench, arguments)
+    print(info.describe())
+    return 0
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     "half": half,
 }
 # `cutlass` compiles for seconds and needs more headers, and `half` is inexact.
-_ONLY_BY_NAME = ("cutlass", "half")
+ONLY_BY_NAME = ("cutlass", "half")
 _TAKE_GROUPS = ("hopper", "simt", "host")
 _TAKE_EPILOGUES = ("tiny", "split", "hopper", "simt", "naive", "host")
 _TAKE_GATES = ("hopper", "host")
@@ -141,7 +141,7 @@ def choose(problem: Problem, device: Device, request: Request) -> Choice:
             return take(name, "batch-invariant, so chosen from the type, the precision and K alone")
         raise refuse(request, problem, str(refusals[name]), [])
     unsuited = [x for x in able if x in _SPECIALISTS and not _SPECIALISTS[x](problem, device)]
-    unnamed = [name for name in able if name not in (*_ONLY_BY_NAME, *unsuited)]
+    unnamed = [name for name in able if name not in (*ONLY_BY_NAME, *unsuited)]
     if request.name is None:
         for name in unnamed:
             if advantage := IMPLEMENTATIONS[name].advantage(posed[name], device):

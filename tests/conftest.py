@@ -28,6 +28,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--seeds", type=int, default=24, help="random programs an implementation")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.name == "test_a_random_program":
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--seeds")))
 
 
 def pytest_runtest_setup(item):

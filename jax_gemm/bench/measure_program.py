@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_gemm.bench import timing
-from jax_gemm.bench.measure import Result, drawn, pool
+from jax_gemm.bench.harness import drawn, pool
+from jax_gemm.bench.measure import Result
 from jax_gemm.bench.programs import Program
 from jax_gemm.explain import explain
 from jax_gemm.rewriting.accelerate import accelerate

@@ -58,7 +58,8 @@ class Matmul:
         return a[:, self.rows], b[:, :, self.columns], self.some_elements(result)
 
     def some_matrices(self, array: jax.Array) -> jax.Array:
-        return array.reshape(-1, *array.shape[-2:])[self.batch]
+        matrices = array.reshape(-1, *array.shape[-2:])
+        return matrices[self.batch % len(matrices)]
 
     def some_elements(self, array: jax.Array) -> jax.Array:
         return self.some_matrices(array)[:, self.rows][:, :, self.columns]

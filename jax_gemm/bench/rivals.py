@@ -3,7 +3,7 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,13 @@ from jax_gemm.bench.workloads import Workload
 _PALLAS_TILINGS = ((128, 128, 4), (128, 128, 6), (192, 128, 4), (64, 128, 4), (64, 256, 4))
 
 
-def calls(workload: Workload, ran: str, operands: Sequence[jax.Array]) -> dict[str, timing.Call]:
-    if workload.operation != "ragged_dot" or (ran, workload.dtype) != ("hopper", "bfloat16"):
+def calls(
+    workload: Workload, ran: str, make_operands: Callable[[], Sequence[jax.Array]]
+) -> dict[str, timing.Call]:
+    is_theirs = (workload.operation, ran, workload.dtype) == ("ragged_dot", "hopper", "bfloat16")
+    if not (is_theirs and workload.beside_xla):
         return {}
+    operands = make_operands()
     found = {"torch": _torch(*operands), "Pallas": _pallas(*operands)}
     return {name: call for name, call in found.items() if call is not None}
 

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from jax_gemm.bench import speed_error, timing
+from jax_gemm.bench import console, speed_error, timing
+from jax_gemm.bench.console import figure, progress
 from jax_gemm.bench.measure import Prepared, Result, measure, prepare
 from jax_gemm.bench.measure_program import PreparedProgram, measure_program, prepare_program
 from jax_gemm.bench.programs import Program
@@ -22,13 +20,13 @@ from jax_gemm.implementations import hopper_loop
 from jax_gemm.runtime import discovery
 
 
-def _runnable(families: Sequence[str], progress: Console) -> list[tuple[str, Workload | Program]]:
+def _runnable(families: Sequence[str]) -> list[tuple[str, Workload | Program]]:
     rows = [(family, workload) for family in families for workload in FAMILIES[family]]
     if not timing.on_gpu():
-        progress.print("No GPU: shrunken rows run on `host`. The times say nothing of the kernels.")
+        progress(console.NO_GPU)
         return list(dict.fromkeys((family, workload.shrunk()) for family, workload in rows))
     if discovery.find_gpu().capability != hopper_loop.CAPABILITY:
-        progress.print("Not a Hopper GPU: the rows for `hopper` are left out.")
+        progress("Not a Hopper GPU: the rows for `hopper` are left out.")
         return [row for row in rows if row[1].implementation != "hopper"]
     return rows
 
@@ -41,40 +39,31 @@ def _measured(row: Prepared | PreparedProgram, rounds: int) -> Result:
     return measure(row, rounds) if isinstance(row, Prepared) else measure_program(row, rounds)
 
 
-def _figure(value: float | None, pattern: str) -> str:
-    return "-" if value is None else pattern.format(value)
-
-
 def _cells(result: Result) -> list[str]:
     return [
         result.workload,
         result.implementation if result.correct else "WRONG",
-        _figure(result.ours_us, "{:.1f}"),
-        _figure(result.xla_us, "{:.1f}"),
-        _figure(result.speedup, "{:.2f}x"),
+        figure(result.ours_us, "{:.1f}"),
+        figure(result.xla_us, "{:.1f}"),
+        figure(result.speedup, "{:.2f}x"),
         f"{result.share_of_limit:.0%} of {result.limit}" if result.limit else "-",
-        _figure(result.tera_operations, "{:.1f}"),
-        f"{result.ours_wall_us:.0f} / {_figure(result.xla_wall_us, '{:.0f}')}",
+        figure(result.tera_operations, "{:.1f}"),
+        f"{result.ours_wall_us:.0f} / {figure(result.xla_wall_us, '{:.0f}')}",
         result.default,
     ]
 
 
 def _print_table(machine: dict[str, Any], results: Sequence[Result]) -> None:
-    table = Table("M x N x K", "ran", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("ours us", "XLA us", "ratio", "limit", "TOP/s", "wall us", "default"):
-        table.add_column(heading, justify="right")
-    for result in results:
-        table.add_row(*_cells(result))
-    console = Console(highlight=False, markup=False)
-    console.width = max(console.width, 160)  # a narrower table would cut figures short
-    console.print("{device}, JAX {jax}, copy at {copy_tb_per_s:.2f} TB/s".format(**machine), table)
+    print("{device}, JAX {jax}, copy at {copy_tb_per_s:.2f} TB/s".format(**machine))
+    figures = ("ours us", "XLA us", "ratio", "limit", "TOP/s", "wall us", "default")
+    console.print_table(("M x N x K", "ran", *figures), map(_cells, results))
     for result in results:
         if result.rivals_us:
             times = ", ".join(f"{name} {us:.1f} us" for name, us in result.rivals_us.items())
-            console.print(f"{result.workload}: {times}")
+            print(f"{result.workload}: {times}")
         if result.temporary_bytes:
             ours, xla = (size / 2**20 for size in result.temporary_bytes)
-            console.print(f"{result.workload}: {ours:.0f} MiB of temporaries, XLA {xla:.0f} MiB")
+            print(f"{result.workload}: {ours:.0f} MiB of temporaries, XLA {xla:.0f} MiB")
 
 
 def plot(path: Path, rounds: int, as_json: bool) -> int:
@@ -98,20 +87,19 @@ def plot(path: Path, rounds: int, as_json: bool) -> int:
 
 def run(families: Sequence[str], rounds: int, as_json: bool) -> int:
     """Returns the exit status: 1 if any result was wrong."""
-    progress = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
-    rows = _runnable(families, progress)
+    rows = _runnable(families)
     # XLA tunes by timing, so it must have the GPU to itself. The other rows compile side by side.
     tuned = any(workload.beside_xla for _, workload in rows)
     prepared = []
     with ThreadPoolExecutor(1 if tuned else os.cpu_count()) as pool:
         for each in pool.map(_prepared, [workload for _, workload in rows]):
             prepared.append(each)
-            progress.print(f"compiled {len(prepared)}/{len(rows)}: {each.workload.name}")
+            progress(f"compiled {len(prepared)}/{len(rows)}: {each.workload.name}")
 
     results = []
     for each in prepared:
         results.append(_measured(each, rounds))
-        progress.print(f"timed {len(results)}/{len(rows)}: {'  '.join(_cells(results[-1])[:6])}")
+        progress(f"timed {len(results)}/{len(rows)}: {'  '.join(_cells(results[-1])[:6])}")
 
     machine = {
         "device": jax.devices()[0].device_kind,
@@ -126,7 +114,4 @@ def run(families: Sequence[str], rounds: int, as_json: bool) -> int:
         print(json.dumps({**machine, "rows": listed}, indent=1))
     else:
         _print_table(machine, results)
-    wrong = [result.workload for result in results if not result.correct]
-    if wrong:
-        progress.print(f"Wrong results: {', '.join(wrong)}")
-    return 1 if wrong else 0
+    return console.exit_status([result.workload for result in results if not result.correct])

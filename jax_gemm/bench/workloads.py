@@ -33,6 +33,7 @@ class Workload:
     operation: str = "matmul"  # a key of bench.operations.OPERATIONS
     stack: int = 0  # for gather_matmul: the matrices that b, and a unless it is one row, has
     groups: int = 0  # for ragged products
+    shared_a: bool = False  # one matrix against the whole batch of b
     real_a: bool = False  # though b is complex
     data: str | None = None  # "graded" along K over 2^80, or "infinite" in every other row of a
 
@@ -49,6 +50,7 @@ class Workload:
             f"{self.m}x{self.n}" + (f"x{self.k}" if self.k else ""),
             f"from {self.stack}" if self.stack else None,
             f"in {self.groups} groups" if self.groups else None,
+            "shared A" if self.shared_a else None,
             "A^T" if self.a_transposed else None,
             "B^T" if self.b_transposed else None,
             self.data,
@@ -63,7 +65,8 @@ class Workload:
         stack = (self.stack,) if self.stack else batch
         if self.groups:
             return a, (self.groups, *b)
-        return (*(stack if self.m > 1 else batch), *a), (*stack, *b)
+        a_stack = () if self.shared_a else stack if self.m > 1 else batch
+        return (*a_stack, *a), (*stack, *b)
 
     @property
     def bytes(self) -> int:

@@ -11,9 +11,7 @@ from jax_gemm.ops.ragged_dot import traced_ragged_dot
 from jax_gemm.ops.shortcut import Shortcut
 from jax_gemm.planner import Request
 from jax_gemm.rewriting.graph import Eqn, Graph
-from jax_gemm.rewriting.patterns import (
-    aval_of,
-)
+from jax_gemm.rewriting.patterns import aval_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,0 +1,101 @@
+"""The benchmark reports what it measured, and fails on a wrong result."""
+
+import json
+
+import numpy as np
+import pytest
+
+import jax_gemm
+from jax_gemm.__main__ import main
+from jax_gemm.bench import checks, measure_program, operations, timing, workloads
+
+
+@pytest.fixture
+def one_row(monkeypatch):
+    row = workloads.Workload("tiny", "complex64", 3, 4, 5, batch=64, b_transposed=True)
+    monkeypatch.setitem(workloads.FAMILIES, "tiny", [row])
+    monkeypatch.setattr(timing, "on_gpu", lambda: False)
+
+
+def test_bench_prints_json_and_keeps_progress_apart(capsys, one_row):
+    assert main(["bench", "tiny", "--json", "--rounds", "1"]) == 0
+    printed = capsys.readouterr()
+    (row,) = json.loads(printed.out)["rows"]
+    assert row["correct"]
+    assert row["speedup"] == pytest.approx(row["xla_us"] / row["ours_us"])
+    assert "timed 1/1" in printed.err
+
+
+def test_bench_fails_on_a_wrong_result(capsys, one_row, monkeypatch):
+    def last_element_wrong(a, b, **options):
+        return jax_gemm.matmul(a, b, **options).at[-1, -1, -1].add(0.001)
+
+    monkeypatch.setattr(operations, "matmul", last_element_wrong)
+    assert main(["bench", "tiny", "--rounds", "1"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
+@pytest.mark.parametrize("wrong", [65, 63, 0])
+def test_the_benchmark_check_sees_a_dropped_term(dtype, wrong):
+    ones = np.ones((1, 2, 64), dtype)
+    result = np.full((1, 2, 2), 64, dtype)
+    assert checks.is_correct(ones, ones.mT, result)
+    result[0, 1, 1] = wrong
+    assert not checks.is_correct(ones, ones.mT, result)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["integer", "accurate", "guarded", "gram", "gemm", "indexed", "invariant", "to-complex"],
+)
+def test_bench_checks_every_kind_of_row(capsys, monkeypatch, family):
+    monkeypatch.setattr(timing, "on_gpu", lambda: False)
+    assert main(["bench", family, "--rounds", "1"]) == 0
+    for name in ("matmul", "gram", "gemm", "gather_matmul", "to_complex"):
+        right = getattr(operations, name)
+        monkeypatch.setattr(operations, name, lambda *x, f=right, **y: f(*x, **y)[..., ::-1])
+    capsys.readouterr()
+    assert main(["bench", family, "--rounds", "1", "--json"]) == 1
+    assert not any(row["correct"] for row in json.loads(capsys.readouterr().out)["rows"])
+
+
+def test_the_benchmark_check_refuses_nan():
+    ones = np.ones((1, 1, 1))
+    assert not checks.is_correct(ones, ones, np.nan * ones)
+
+
+def test_bench_draws_speed_against_error(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "on_gpu", lambda: False)
+    assert main(["bench", "--plot", str(tmp_path / "plot.svg"), "--rounds", "1", "--json"]) == 0
+    points = json.loads(capsys.readouterr().out)["points"]
+    assert len(points) == 6
+    for point in points:
+        assert point["method"] in (tmp_path / "plot.svg").read_text()
+        assert 0 < point["gaussian_error"] < 1e-4
+
+
+@pytest.mark.parametrize("arguments", [["plot.txt"], ["no/such/plot.svg"], ["plot.svg", "tiny"]])
+def test_bench_refuses_a_plot_that_it_cannot_draw(capsys, arguments):
+    with pytest.raises(SystemExit):
+        main(["bench", "--plot", *arguments])
+    assert "error: --plot" in capsys.readouterr().err
+
+
+def test_bench_names_the_families_when_given_another(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "huge"])
+    assert "unknown family 'huge': choose from tiny" in capsys.readouterr().err
+
+
+def test_bench_checks_programs(capsys, monkeypatch):
+    monkeypatch.setattr(timing, "on_gpu", lambda: False)
+    assert main(["bench", "fused", "programs", "--rounds", "1"]) == 0
+
+    def of_halved_operands(function, **_):
+        return lambda *operands: function(*(x / 2 for x in operands))
+
+    monkeypatch.setattr(measure_program, "accelerate", of_halved_operands)
+    capsys.readouterr()
+    assert main(["bench", "fused", "--rounds", "1", "--json"]) == 1
+    assert not any(row["correct"] for row in json.loads(capsys.readouterr().out)["rows"])
