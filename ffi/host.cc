@@ -1,4 +1,5 @@
-// The product on the CPU, as plain loops over the same axes and strides that the kernels get.
+#include "host.h"
+
 #include "errors.h"
 #include "handlers.h"
 #include "host_numeric.h"
@@ -99,20 +100,26 @@ Multiplier FindMultiplier(ffi::DataType in, ffi::DataType out) {
 ffi::Error Host(ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::RemainingArgs extras,
                 ffi::Result<ffi::AnyBuffer> c, std::string_view encoded) {
   return ReportErrors([&] {
-    const Multiplier multiply = FindMultiplier(a.element_type(), c->element_type());
-    Require(multiply && a.element_type() == b.element_type(), "host cannot multiply ",
-            a.element_type(), " by ", b.element_type(), " into ", c->element_type());
     std::vector<ffi::AnyBuffer> operands{a, b};
     for (size_t index = 0; index < extras.size(); ++index) {
       auto extra = extras.get<ffi::AnyBuffer>(index);
       Require(extra.has_value(), "operand ", operands.size(), " is not a buffer");
       operands.push_back(*extra);
     }
-    multiply(DecodeHostProduct(encoded, operands, *c));
+    MultiplyOnHost(encoded, operands, *c);
   });
 }
 
 }  // namespace
+
+void MultiplyOnHost(std::string_view encoded, const std::vector<ffi::AnyBuffer>& operands,
+                    const ffi::AnyBuffer& result) {
+  const ffi::DataType a = operands[0].element_type(), b = operands[1].element_type();
+  const Multiplier multiply = FindMultiplier(a, result.element_type());
+  Require(multiply && a == b, "host cannot multiply ", a, " by ", b, " into ",
+          result.element_type());
+  multiply(DecodeHostProduct(encoded, operands, result));
+}
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxGemmHost, Host,
                               ffi::Ffi::Bind()

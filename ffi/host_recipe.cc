@@ -107,6 +107,24 @@ void CheckReach(const HostProduct& product, size_t index, int64_t first_size, in
           ", which has ", elements);
 }
 
+// Saturates, as Extend does.
+int64_t Times(int64_t left, int64_t right) { return Extend(left, right, left); }
+
+int64_t CountSteps(const std::vector<Axis>& axes) {
+  int64_t steps = 1;
+  for (const Axis& axis : axes) steps = Times(steps, axis.size);
+  return steps;
+}
+
+// An axis with strides of zero reaches nowhere, but could still loop for ever.
+void CheckSteps(const HostProduct& product, const Buffers& operands, int64_t outputs) {
+  const int64_t sums = CountSteps(product.kept), terms = CountSteps(product.summed);
+  Require(sums == outputs, "the recipe has ", sums, " sums for a result of ", outputs, " elements");
+  const int64_t pairs = Times(operands[0].element_count(), operands[1].element_count());
+  Require(terms <= pairs, "the recipe sums ", terms, " terms, but its operands have only ", pairs,
+          " pairs of elements");
+}
+
 }  // namespace
 
 HostProduct DecodeHostProduct(std::string_view encoded, const Buffers& operands,
@@ -142,6 +160,7 @@ HostProduct DecodeHostProduct(std::string_view encoded, const Buffers& operands,
     const ffi::AnyBuffer& buffer = index < 2 ? operands[index] : result;
     CheckReach(product, index, first_sizes[index], buffer.element_count());
   }
+  CheckSteps(product, operands, result.element_count());
   return product;
 }
 

@@ -31,7 +31,8 @@ struct HostProduct {
   std::vector<int32_t> row_groups, row_runs;
 };
 
-// Throws std::invalid_argument unless every access would stay inside its buffer.
+// Throws std::invalid_argument unless every access would stay inside its buffer, and the loops
+// are no longer than the buffers allow.
 HostProduct DecodeHostProduct(std::string_view encoded,
                               const std::vector<xla::ffi::AnyBuffer>& operands,
                               const xla::ffi::AnyBuffer& result);

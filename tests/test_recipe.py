@@ -144,6 +144,19 @@ def test_host_refuses_loops_that_leave_a_buffer(kept, message):
 
 
 @pytest.mark.parametrize(
+    ("kept", "summed", "message"),
+    [
+        ((1, 3, 0, 1), (3, 1, 1, 0), "has 1 sums for a result of 2 elements"),
+        ((2**62, 0, 0, 0), (3, 1, 1, 0), "has 4611686018427387904 sums"),
+        ((2, 3, 0, 1), (2**62, 0, 0, 0), "its operands have only 18 pairs"),
+    ],
+)
+def test_host_refuses_loops_too_short_or_too_long(kept, summed, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call_host(recipe.encode_host_loops(HostLoops((kept,), (summed,))))
+
+
+@pytest.mark.parametrize(
     ("kind", "extras", "message"),
     [
         ("INDICES", ([0, 2], [0, 0]), "reaches element 8 of buffer 0, which has 6"),
