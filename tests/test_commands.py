@@ -83,15 +83,25 @@ def test_a_pretrained_model_gives_the_same_tokens():
     assert "ran on: host\n" in output and output.endswith("the tokens are the same\n")
 
 
+def examples_in(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    return examples
+
+
 def test_the_readme_example():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (example,) = examples_in("README.md")
     assert "complex64[1048576,3,3]" in run_python(example, JAX_PLATFORMS="cpu")
 
 
-def test_the_examples_of_the_blas_page_print_what_they_say(capsys):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/blas.md").read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
+def test_the_example_of_accelerate_fuses(target, capsys):
+    exec(examples_in("docs/accelerate.md")[0], {})
+    assert re.search(r"hopper .*tanh", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("page", ["blas", "ragged"])
+def test_the_examples_of_a_page_print_what_they_say(capsys, page):
+    for example in examples_in(f"docs/{page}.md"):
         exec(example, {})
         assert capsys.readouterr().out == example.split("  # ")[-1]
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 import pytest
-from support import chosen, dense_problem, spec
+from support import chosen, dense_problem, matmul_on, spec
 
 import jax_gemm
 from jax_gemm import planner
@@ -222,3 +222,14 @@ def test_gather_matmul_and_its_gradient(target, dtype, sides, pairs, stack, expe
 
 def test_the_cpu_stays_with_xla():
     assert default(dense_problem("complex64", 3, 3, 3, 2**20), CPU) == "xla"
+
+
+@pytest.mark.parametrize("size", [2**31 - 1023, 2**44])
+@pytest.mark.parametrize("axis", "mnk")
+def test_sizes_past_the_stated_limit_are_refused_by_name_and_go_to_xla(target, axis, size):
+    m, n, k = (size if name == axis else 513 for name in "mnk")
+    operands = spec("float16", m, k), spec("float16", k, n)
+    assert chosen(jax_gemm.matmul, *operands) == ["xla"]
+    for name in ("hopper", "cutlass", "simt", "half"):
+        with pytest.raises(ValueError, match=f"{name}.*at most {2**31 - 1024}"):
+            chosen(matmul_on(name), *operands)
