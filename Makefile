@@ -8,12 +8,14 @@ PYTEST_ARGS ?=
 BIN := $(VENV)/bin
 GPU_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda13)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard ffi/*.cc ffi/*.h)
-NATIVE_SOURCES := $(shell find ffi -type f)
+NATIVE_SOURCES := $(shell find ffi -type f) $(wildcard tests/*.cc)
 
-.PHONY: demo test test-gpu test-packaging memcheck bench lint format
+.PHONY: demo install test test-gpu test-packaging memcheck bench lint format
 
 demo: $(VENV)/.installed$(GPU_EXTRA)
 	$(BIN)/python examples/su3_plaquettes.py
+
+install: $(VENV)/.installed$(GPU_EXTRA)
 
 test: $(VENV)/.installed$(GPU_EXTRA)
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 -m "not packaging" $(PYTEST_ARGS)

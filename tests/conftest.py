@@ -55,6 +55,12 @@ def device(request):
 
 
 @pytest.fixture
+def nnx():
+    """It uses JAX's private names, so it may not import until Flax catches up with a release."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture
 def target(monkeypatch):
     """Plans for an H100, or for the architecture that it is called with."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accelerate_support import assert_close_trees, check, native, normal, products
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 from support import chosen, lowered_text, operations, spec
 
@@ -163,8 +163,8 @@ def test_equinox_and_linen_modules():
     check(attention.apply, attention.init(jax.random.key(0), X), X)
 
 
-@pytest.mark.parametrize("wrap", [nnx.jit, lambda function: function], ids=["jit", "eager"])
-def test_changes_to_nnx_modules_come_through(wrap):
+@pytest.mark.parametrize("jitted", [True, False], ids=["jit", "eager"])
+def test_changes_to_nnx_modules_come_through(nnx, jitted):
     def step(model, x):
         loss, gradients = nnx.value_and_grad(lambda model: (model(x) ** 3).sum())(model)
         parameters = nnx.state(model, nnx.Param)
@@ -176,7 +176,8 @@ def test_changes_to_nnx_modules_come_through(wrap):
         model = nnx.Sequential(nnx.Linear(8, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
         return [function(model, X) for _ in range(2)], nnx.state(model)
 
-    assert_close_trees(trained(wrap(native(step))), trained(step), 1e-4)
+    ours = nnx.jit(native(step)) if jitted else native(step)
+    assert_close_trees(trained(ours), trained(step), 1e-4)
 
 
 def mlp_step(x, w, b):

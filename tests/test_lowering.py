@@ -188,7 +188,11 @@ def test_an_exported_custom_call_runs():
 def test_a_parameter_from_a_newer_jax_goes_to_xla():
     options = {"dimension_numbers": (((0,), (0,)), ((), ())), "reduction_order": "linear"}
     x = jnp.arange(4.0)
-    assert jax_gemm.dot_general(x, x, **options) == 14
+    ours, plain = (
+        jax.make_jaxpr(functools.partial(module.dot_general, **options))(x, x)
+        for module in (jax_gemm, jax.lax)
+    )
+    assert "reduction_order" in str(ours) and str(ours) == str(plain)
     with pytest.raises(ValueError, match="only XLA implements reduction_order"):
         jax_gemm.dot_general(x, x, **options, implementation="host")
 

@@ -194,8 +194,7 @@ def test_a_dot_algorithm_goes_to_xla():
     assert "dot_general" in operations(text)
 
 
-def test_flax_layers_take_our_dot_general():
-    nnx = pytest.importorskip("flax.nnx")
+def test_flax_layers_take_our_dot_general(nnx):
     ours = functools.partial(jax_gemm.dot_general, implementation="host")
     layer = nnx.Linear(3, 4, dot_general=ours, rngs=nnx.Rngs(0))
     np.testing.assert_allclose(layer(X), X @ layer.kernel[...], atol=1e-6)
