@@ -52,6 +52,7 @@ $(VENV)/.installed$(GPU_EXTRA): $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --editable '.[test$(GPU_EXTRA)]' $(REQUIRE)
 	touch $@
 
+# By name, so that pip keeps the installed copy and does not build it again.
 $(VENV)/.linters: $(VENV)/.installed$(GPU_EXTRA)
-	$(BIN)/pip install --editable '.[lint]'
+	$(BIN)/pip install 'jax_gemm[lint]'
 	touch $@

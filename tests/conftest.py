@@ -1,3 +1,4 @@
+import collections
 import os
 
 # Test workers share one GPU, and the sharding tests need several CPU devices.
@@ -29,6 +30,26 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     parser.addoption("--seeds", type=int, default=24, help="random programs an implementation")
+    parser.addoption(
+        "--thin",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="run only every third case of each test whose name holds this",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, kept, dropped = collections.Counter(), [], []
+    for item in items:
+        name = item.nodeid.partition("[")[0]
+        # GPU cases are counted apart, or they might be all that is kept.
+        key = name, bool(item.get_closest_marker("gpu"))
+        is_thinned = any(text in name for text in config.getoption("--thin"))
+        (dropped if is_thinned and seen[key] % 3 else kept).append(item)
+        seen[key] += 1
+    items[:] = kept
+    config.hook.pytest_deselected(items=dropped)
 
 
 def pytest_generate_tests(metafunc):

@@ -25,6 +25,8 @@ class MallocInfo(ctypes.Structure):
 def in_use():
     """Bytes from malloc, and Python's own blocks."""
     jax.clear_caches()
+    # JAX 0.10 also keeps this record of every shape that any jitted function has seen.
+    getattr(sys.modules["jax._src.pjit"], "_seen_qdds", {}).clear()
     gc.collect()
     LIBC.mallinfo2.restype = MallocInfo
     info = LIBC.mallinfo2()

@@ -25,19 +25,20 @@ def run_module(*arguments):
     subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True)
 
 
-@pytest.fixture(scope="module")
-def distributions(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
-    run_module("build", "--sdist", "--wheel", "--outdir", folder, ROOT)
-    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}
+def wheel_from_the_sdist(folder):
+    run_module("build", "--outdir", folder, ROOT)
+    return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_install(distributions, tmp_path, source):
-    if source == "git" and not (ROOT / ".git").exists():
+def git_url(_):
+    if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
-    site = tmp_path / "site"
-    requirement = distributions.get(source, f"git+{ROOT.as_uri()}")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel_from_the_sdist, git_url])
+def test_install(tmp_path, source):
+    site, requirement = tmp_path / "site", source(tmp_path / "dist")
     run_module("pip", "install", "--quiet", "--no-deps", "--target", site, requirement)
     # An editable install of the checkout would otherwise be found first.
     only_the_new_copy = """
