@@ -12,6 +12,7 @@ from jax_gemm.lowering import route
 from jax_gemm.runtime import discovery
 
 _BUFFER_NAMES = ("the first operand", "the second operand", "the result")
+_NO_PRODUCTS = "No jax_gemm products. To include those of plain JAX, explain accelerate(fn)."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Report:
 
     def __repr__(self) -> str:
         lines = (f"{number}. {product}" for number, product in enumerate(self.products, start=1))
-        return "\n".join(lines) or "No jax_gemm products."
+        return "\n".join(lines) or _NO_PRODUCTS
 
 
 def _product(decision: route.Decision) -> Product:
@@ -69,6 +70,11 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
         1. float32[2,2] by float32[2,2] -> float32[2,2]
            xla: asked for by name
     """
+    if not callable(fn):
+        raise TypeError(
+            f"explain: fn has the type {type(fn).__name__}, but must be a function. "
+            "Write explain(fn)(*args)."
+        )
 
     @functools.wraps(fn)
     def report(*args: Any, **kwargs: Any) -> Report:

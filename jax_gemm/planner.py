@@ -156,6 +156,8 @@ def choose(problem: Problem, device: Device, request: Request) -> Choice:
     refusal = str(refusals[request.name])
     if request.derived and unnamed:
         return take(unnamed[0], f"a derivative that {request.name!r} refuses, as {refusal}")
+    if not device.is_gpu:  # often by accident, as when JAX was installed without CUDA
+        refusal += " (`python -m jax_gemm info` says how to get one working)"
     raise refuse(request, problem, refusal, able)
 
 

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from support import matmul_on, spec
 
 import jax_gemm
@@ -35,7 +36,13 @@ def test_sees_a_function_that_was_already_compiled_and_leaves_it_alone():
 
 
 def test_a_function_with_none_of_our_products():
-    assert str(jax_gemm.explain(jnp.matmul)(jnp.ones(2), jnp.ones(2))) == "No jax_gemm products."
+    report = jax_gemm.explain(jnp.matmul)(jnp.ones(2), jnp.ones(2))
+    assert not report.products and "explain accelerate(fn)" in str(report)
+
+
+def test_a_result_in_place_of_the_function():
+    with pytest.raises(TypeError, match=r"must be a function. Write explain\(fn\)\(\*args\)"):
+        jax_gemm.explain(jnp.ones(2))
 
 
 def test_numpy_scalars_stay_static():
