@@ -37,7 +37,8 @@ def test_sees_a_function_that_was_already_compiled_and_leaves_it_alone():
 
 def test_a_function_with_none_of_our_products():
     report = jax_gemm.explain(jnp.matmul)(jnp.ones(2), jnp.ones(2))
-    assert not report.products and "explain accelerate(fn)" in str(report)
+    advice = "To include those of plain JAX, explain accelerate(fn)."
+    assert str(report) == f"No jax_gemm products. {advice}"
 
 
 def test_a_result_in_place_of_the_function():

@@ -132,7 +132,8 @@ def test_a_name_that_cannot_run_says_why_and_which_can(name, operand, message):
 
 
 def test_a_kernel_named_on_the_cpu_raises():
-    with pytest.raises(ValueError, match=r"CUDA GPU .*jax_gemm info.* These can: 'host', 'xla'"):
+    advice = r"\(`python -m jax_gemm info` says how to get one working\)"
+    with pytest.raises(ValueError, match=rf"needs a CUDA GPU {advice}. These can: 'host', 'xla'"):
         matmul_on("tiny")(jnp.ones(2), jnp.ones(2))
 
 

@@ -54,6 +54,7 @@ def test_preferred_element_type(dtype):
             # JAX gives the real part, but XLA cannot compile that under the flags of CI.
             actual = matmul_on("host", preferred_element_type=preferred)(a, b)
             assert_same(actual, (a @ b).real.astype(preferred))
+            assert not actual.weak_type
         else:
             assert_twin("matmul", a, b, preferred_element_type=preferred)
 
