@@ -72,7 +72,7 @@ def chosen(workload: Workload, implementation: str | None) -> str:
 
 
 class Harness:
-    """Only `plain` and `time` need the GPU to themselves."""
+    """Several may compile side by side."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -89,7 +89,8 @@ class Harness:
 
     def plain(self) -> Function:
         jitted = jax.jit(self._operation.plain, donate_argnums=self._operation.updated)
-        return _compiled(jitted, *self._types)
+        with timing.TUNING:
+            return _compiled(jitted, *self._types)
 
     def operands(self, number: int = 0) -> list[Any]:
         with jax.enable_x64(True):
@@ -101,9 +102,8 @@ class Harness:
             sample = self._sample(function(*self.operands()), *self.operands())
         return self._operation.check(ran, *jax.device_get(sample))
 
-    def time(
-        self, functions: Sequence[Function], rounds: int, others: Sequence[timing.Call] = ()
-    ) -> list[timing.Timing]:
+    def calls(self, functions: Sequence[Function]) -> list[timing.Call]:
+        """To run with x64 on. Each cycles through enough operands that none stays in L2."""
         set_count = min(math.ceil(_CYCLED_BYTES / self.workload.bytes), 8)
         operand_sets = [*map(self.operands, range(set_count))]
 
@@ -119,8 +119,7 @@ class Harness:
 
             return call
 
-        with jax.enable_x64(True):
-            return timing.time_alternately([*map(cycling, functions), *others], rounds)
+        return [*map(cycling, functions)]
 
 
 def _compiled(jitted: Any, *arguments: Any) -> Any:

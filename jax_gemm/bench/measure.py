@@ -30,7 +30,7 @@ class Result:
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """A workload's compiled functions, ours first. Compiling needs no exclusive use of the GPU."""
+    """A workload's compiled functions, ours first."""
 
     workload: Workload
     harness: Harness
@@ -71,7 +71,8 @@ def measure(prepared: Prepared, rounds: int) -> Result:
     correct = harness.is_right(prepared.functions[0], ran)
     with jax.enable_x64(True):
         rival_calls = rivals.calls(workload, ran, harness.operands)
-    ours, *others = harness.time(prepared.functions, rounds, [*rival_calls.values()])
+        calls = [*harness.calls(prepared.functions), *rival_calls.values()]
+        ours, *others = timing.time_alternately(calls, rounds)
     xla = others[0] if others else None
     floor = _floor(workload, ran)
     return Result(

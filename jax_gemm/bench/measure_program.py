@@ -38,7 +38,9 @@ def prepare_program(program: Program) -> PreparedProgram:
     with jax.enable_x64(True):
         operands = jax.eval_shape(make_operands, pool(program.dtype))
         names = (product.implementation for product in explain(ours)(*operands).products)
-        compiled = [jax.jit(f).lower(*operands).compile() for f in (ours, program.function)]
+        lowered = [jax.jit(f).lower(*operands) for f in (ours, program.function)]
+        with timing.TUNING:
+            compiled = [each.compile() for each in lowered]
     return PreparedProgram(program, ", ".join(dict.fromkeys(names)), compiled, make_operands)
 
 

@@ -88,10 +88,8 @@ def plot(path: Path, rounds: int, as_json: bool) -> int:
 def run(families: Sequence[str], rounds: int, as_json: bool) -> int:
     """Returns the exit status: 1 if any result was wrong."""
     rows = _runnable(families)
-    # XLA tunes by timing, so it must have the GPU to itself. The other rows compile side by side.
-    tuned = any(workload.beside_xla for _, workload in rows)
     prepared = []
-    with ThreadPoolExecutor(1 if tuned else os.cpu_count()) as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         for each in pool.map(_prepared, [workload for _, workload in rows]):
             prepared.append(each)
             progress(f"compiled {len(prepared)}/{len(rows)}: {each.workload.name}")

@@ -24,6 +24,7 @@ _LEAST_RATIO = 0.97
 _LARGEST_WIN_GIVEN_AWAY = 1.2
 _SHORTEST_JUDGED_US = 10
 _MOST_NAIVE_OPERATIONS = 1e10  # past this it cannot win, and takes seconds
+_COMPILED_TOGETHER = 33
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,25 +79,24 @@ def kernels_for(workload: Workload) -> list[str]:
 
 def _prepared(workload: Workload) -> tuple[Harness, dict[str, Any]]:
     harness = Harness(workload)
-    return harness, {name: harness.ours(name) for name in kernels_for(workload)}
+    kernels = {name: harness.ours(name) for name in kernels_for(workload)}
+    return harness, {"xla": harness.plain(), **kernels}
 
 
-def _timed(harness: Harness, kernels: dict[str, Any], rounds: int) -> Timings:
-    wrong = [name for name, function in kernels.items() if not harness.is_right(function, name)]
-    functions = {"xla": harness.plain(), **kernels}
-    times = harness.time([*functions.values()], rounds)
-    microseconds = {name: x.kernel * 1e6 for name, x in zip(functions, times, strict=True)}
+def _timed(harness: Harness, functions: dict[str, Any], rounds: int) -> Timings:
+    wrong = [x for x in functions if x != "xla" and not harness.is_right(functions[x], x)]
+    with jax.enable_x64(True):
+        seconds = timing.kernel_seconds(harness.calls([*functions.values()]), rounds)
+    microseconds = {name: x * 1e6 for name, x in zip(functions, seconds, strict=True)}
     return Timings(jax.devices()[0].device_kind, microseconds, wrong)
 
 
 def _measure(workloads: Sequence[Workload], record: Record, rounds: int) -> None:
-    """Our kernels compile side by side. XLA tunes by timing, so it then has the GPU to itself."""
-    threads = os.cpu_count() or 1
-    for start in range(0, len(workloads), threads):
-        with ThreadPoolExecutor(threads) as pool:
-            prepared = list(pool.map(_prepared, workloads[start : start + threads]))
-        for number, (harness, kernels) in enumerate(prepared, start + 1):
-            record.add(harness.workload.name, _timed(harness, kernels, rounds))
+    for start in range(0, len(workloads), _COMPILED_TOGETHER):
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            prepared = list(pool.map(_prepared, workloads[start : start + _COMPILED_TOGETHER]))
+        for number, (harness, functions) in enumerate(prepared, start + 1):
+            record.add(harness.workload.name, _timed(harness, functions, rounds))
             console.progress(f"timed {number}/{len(workloads)}: {harness.workload.name}")
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ _CALLS_A_ROUND = 10
 _LONGEST_ROUND_SECONDS = 0.03  # slower calls are repeated less often
 
 Call = Callable[[], Any]  # returns what jax.block_until_ready can wait for
+
+# Held to compile a product of XLA's, which it tunes by timing: two at once would disturb each other.
+TUNING = threading.Lock()
 
 
 class Timing(NamedTuple):
@@ -40,23 +44,29 @@ def _kernel_round(call: Call, count: int) -> float:
     return _compat.kernel_seconds(lambda: _round(call, count)) / count
 
 
-def time_alternately(calls: Sequence[Call], rounds: int) -> list[Timing]:
-    """Medians over rounds that take turns, since clocks drift under load."""
-
-    def medians(measure: Callable[[Call, int], float]) -> list[float]:
-        samples: list[list[float]] = [[] for _ in calls]
-        for number in range(rounds):
-            # Neither side always inherits the heat of the other.
-            for index in range(len(calls))[:: -1 if number % 2 else 1]:
-                samples[index].append(measure(calls[index], counts[index]))
-        return [statistics.median(times) for times in samples]
-
+def _medians(
+    measure: Callable[[Call, int], float], calls: Sequence[Call], rounds: int
+) -> list[float]:
+    """Over rounds that take turns, since clocks drift under load."""
     for call in calls:
         jax.block_until_ready(call())
     affordable = (int(_LONGEST_ROUND_SECONDS / _round(call, 1)) for call in calls)
     counts = [min(max(count, 1), _CALLS_A_ROUND) for count in affordable]
-    wall = medians(_round)
-    kernel = medians(_kernel_round) if on_gpu() else wall
+    samples: list[list[float]] = [[] for _ in calls]
+    for number in range(rounds):
+        # Neither side always inherits the heat of the other.
+        for index in range(len(calls))[:: -1 if number % 2 else 1]:
+            samples[index].append(measure(calls[index], counts[index]))
+    return [statistics.median(times) for times in samples]
+
+
+def kernel_seconds(calls: Sequence[Call], rounds: int) -> list[float]:
+    return _medians(_kernel_round if on_gpu() else _round, calls, rounds)
+
+
+def time_alternately(calls: Sequence[Call], rounds: int) -> list[Timing]:
+    wall = _medians(_round, calls, rounds)
+    kernel = kernel_seconds(calls, rounds) if on_gpu() else wall
     return [Timing(*pair) for pair in zip(kernel, wall, strict=True)]
 
 
