@@ -72,7 +72,7 @@ Kernel LoadKernel(const Recipe& recipe, std::string_view cubin) {
     // Lazy loading would otherwise put this off to the first launch, which may be a capture.
     Check(Cuda().cuFuncLoad(function), "load the kernel");
     AllowAllSharedMemory(function);
-    return {function, ParameterBytes(function)};
+    return {module, function, ParameterBytes(function)};
   } catch (...) {
     Cuda().cuModuleUnload(module);
     throw;
@@ -91,9 +91,12 @@ const Kernel& FindKernel(const ScopedContext& context, const Recipe& recipe,
   }
   // Loading can wait for this device, and this device for a collective that another has yet to
   // launch, so the lock is not held. Threads that race here each load a copy; the first is kept.
-  Kernel kernel = LoadKernel(recipe, cubin);
+  const Kernel kernel = LoadKernel(recipe, cubin);
   std::unique_lock lock(table.mutex);
-  return table.kernels.try_emplace(key, std::move(kernel)).first->second;
+  const auto [kept, is_first] = table.kernels.try_emplace(key, kernel);
+  lock.unlock();
+  if (!is_first) Check(Cuda().cuModuleUnload(kernel.module), "unload a second copy of a kernel");
+  return kept->second;
 }
 
 size_t LoadedKernelCount() {

@@ -10,6 +10,7 @@
 namespace jax_gemm {
 
 struct Kernel {
+  CUmodule module;
   CUfunction function;
   std::vector<size_t> parameter_bytes;
 };

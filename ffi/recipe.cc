@@ -75,10 +75,10 @@ Recipe DecodeRecipe(std::string_view encoded, std::string_view cubin) {
 
   Recipe recipe;
   for (int64_t& word : recipe.cubin_digest) word = reader.Word("cubin digest");
-  recipe.cubin_bytes = reader.Word("cubin size");
+  const int64_t cubin_bytes = reader.Word("cubin size");
   // The driver takes no length, and would read past the end of a cut image.
-  Require(recipe.cubin_bytes == static_cast<int64_t>(cubin.size()), "the cubin has ", cubin.size(),
-          " bytes, but its recipe says ", recipe.cubin_bytes);
+  Require(cubin_bytes == static_cast<int64_t>(cubin.size()), "the cubin has ", cubin.size(),
+          " bytes, but its recipe says ", cubin_bytes);
   Require(cubin.substr(0, 4) == "\177ELF", "the cubin is not an ELF image");
   recipe.capability = reader.Word("compute capability", 1, kInt32Max);
   recipe.blocks = reader.Word("block count", 1, kInt32Max);

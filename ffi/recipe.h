@@ -50,7 +50,6 @@ using Argument = std::variant<PointerArgument, PointersArgument, WordsArgument, 
 
 struct Recipe {
   Digest cubin_digest;
-  int64_t cubin_bytes;
   int64_t capability;  // 90 for sm_90
   uint32_t blocks, threads, cluster, shared_bytes;
   std::vector<BufferType> buffers;  // operands, then results
