@@ -51,12 +51,20 @@ template <bool kWide, class Sum = u32>
 void narrow_sums(const Buffers& buffers, const Layout& layout, const Scaling<Config>& scaling,
                  u64 item) {
   if constexpr (kWide) {
-    const auto sums =
-        reinterpret_cast<const Vector<Sum, 4>*>(buffers.scratch + layout.spare_at)[item];
+    const auto* stored = reinterpret_cast<const Vector<Sum, 4>*>(buffers.scratch + layout.spare_at);
     const u64 line = 4 * item / layout.wide_pitch;
     const i64 column = 4 * item - line * layout.wide_pitch;
     const i64 row = layout.first_row.c + line % layout.rows * layout.m.c +
                     locate<Config::kBatchAxes>(layout.batch, line / layout.rows).c;
+    Vector<Sum, 4> sums{};
+    if (column + 4 <= layout.n.size) {
+      sums = stored[item];
+    } else {  // nothing has written the rest of the line
+#pragma unroll
+      for (int lane = 0; lane < 3; ++lane) {
+        if (column + lane < layout.n.size) sums.at[lane] = stored[item].at[lane];
+      }
+    }
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
       const i64 offset = row + (column + lane) * layout.n.c;
