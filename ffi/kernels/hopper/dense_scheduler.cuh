@@ -1,6 +1,7 @@
 // Deals the tiles of a batch of equal products to the clusters of a persistent grid, in turn.
 #pragma once
 
+#include "common/tile_grid.cuh"
 #include "hopper/tile.cuh"
 
 namespace jax_gemm {
@@ -14,21 +15,6 @@ struct DenseGrid {
   i64 k_blocks;
   i64 batch_sizes[kMaxBatchAxes];  // innermost first
 };
-
-struct Place {
-  u32 row, column;
-};
-
-// Tiles go down the columns of a band of rows, so those in flight together form a near-square
-// patch and share their operands in L2.
-inline Place place_in_bands(u32 within, u32 rows, u32 columns, u32 band_rows) {
-  const u32 band = within / (band_rows * columns);
-  const u32 in_band = within % (band_rows * columns);
-  const u32 height = min(band_rows, rows - band * band_rows);
-  // Every other band runs backwards, and starts on the columns that are still cached.
-  const u32 column = band % 2 ? columns - 1 - in_band / height : in_band / height;
-  return {band * band_rows + in_band % height, column};
-}
 
 // Puts `tile` on this block's part of a cluster tile.
 template <class Config>

@@ -46,7 +46,7 @@ class GroupScheduler {
  private:
   static u32 rows_of_tiles(int first, int end) {
     constexpr u32 kHeight = Config::kTileM * Config::kClusterM;
-    return (static_cast<u32>(end - first) + kHeight - 1) / kHeight;
+    return ceil_div(static_cast<u32>(end - first), kHeight);
   }
 
   static u32 sum_up_to_lane(u32 value) {
@@ -62,7 +62,7 @@ class GroupScheduler {
   void place(Tile& tile, u32 within) const {
     const u32 rows = rows_of_tiles(tile.first, tile.end), wanted = grid_.band_rows;
     const u32 bands = max((rows + wanted / 2) / wanted, 1u);
-    move_to<Config>(place_in_bands(within, rows, grid_.columns, (rows + bands - 1) / bands), tile);
+    move_to<Config>(place_in_bands(within, rows, grid_.columns, ceil_div(rows, bands)), tile);
     tile.row += tile.first;
     tile.first_k_block = 0;
     tile.k_blocks = grid_.k_blocks;

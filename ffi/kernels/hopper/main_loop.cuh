@@ -14,6 +14,7 @@
 //
 // Config: In, kTileM, kTileN, kPingPong, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor,
 // kParts, kGated, kSharedBytes, and Wgmma, the instruction for this tile width, type and layout.
+// With several parts, also kChains, kCompensated and kBatchInvariant.
 #pragma once
 
 #include "hopper/multiply.cuh"

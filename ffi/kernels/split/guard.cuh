@@ -38,7 +38,7 @@ inline Route judge(const Line* rows, const Line* columns, int rows_left, int col
   bool fails = false;
 #pragma unroll
   for (int at = 0; at < kStripColumns / 2; ++at) {
-    const int row = lane / 4 + at / 2 % 2 * 8, column = at / 4 * 8 + lane % 4 * 2 + at % 2;
+    const int row = row_of(lane, at), column = column_of(lane, at);
     fails |= (row < rows_left) & (column < columns_left) &
              falls_short(rows[row], columns[column], depth, sums[at]);
   }
@@ -51,8 +51,8 @@ inline Choices judge_each(const Line* rows, const Line* columns, int depth, cons
   Choices choices{};
 #pragma unroll
   for (int at = 0; at < kStripColumns / 2; ++at) {
-    const Line row = rows[lane / 4 + at / 2 % 2 * 8];
-    const Line column = columns[at / 4 * 8 + lane % 4 * 2 + at % 2];
+    const Line row = rows[row_of(lane, at)];
+    const Line column = columns[column_of(lane, at)];
     choices.ieee |= u32{may_overflow(row.exponent + column.exponent, depth)} << at;
     choices.slow |= u32{falls_short(row, column, depth, sums[at])} << at;
   }

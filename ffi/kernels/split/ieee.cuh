@@ -36,8 +36,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
       const bool strip_does = strips.takes(Route::kIeee, place.matrix, row * Config::kLinesOfA,
                                            column * Config::kLinesOfB);
       if (!Config::kBatchInvariant || !strip_does) return strip_does;
-      const u32 bits = strips.choices(place.matrix, row, column, row % 8 * 4 + column % 8 / 2).ieee;
-      return (bits >> (column % kStripColumns / 8 * 4 + row / 8 % 2 * 2 + column % 2) & 1) != 0;
+      const u32 bits = strips.choices(place.matrix, row, column, lane_of(row, column)).ieee;
+      return (bits >> sum_of(row, column) & 1) != 0;
     });
   }
 }

@@ -31,6 +31,14 @@ enum class Route : u8 {
 // A route is chosen for each strip of the real product.
 constexpr int kStripRows = 16, kStripColumns = 64;
 
+// Where in its strip a lane's sum number `at` lies, and back.
+inline int row_of(int lane, int at) { return lane / 4 + at / 2 % 2 * 8; }
+inline int column_of(int lane, int at) { return at / 4 * 8 + lane % 4 * 2 + at % 2; }
+inline int lane_of(int row, int column) { return row % 8 * 4 + column % 8 / 2; }
+inline int sum_of(int row, int column) {
+  return column % kStripColumns / 8 * 4 + row / 8 % 2 * 2 + column % 2;
+}
+
 struct Verdicts {
   u32 wanted[4];  // by route: whether any strip takes it
   Route strips[1];

@@ -151,8 +151,7 @@ struct SplitEpilogue {
     const int lane = lane_index();
 #pragma unroll
     for (int at = 0; at < kStripColumns / 2; ++at) {
-      const float root =
-          rows[lane / 4 + at / 2 % 2 * 8].root * columns[at / 4 * 8 + lane % 4 * 2 + at % 2].root;
+      const float root = rows[row_of(lane, at)].root * columns[column_of(lane, at)].root;
       sums[at] = sums[at] * root * root;
     }
   }
