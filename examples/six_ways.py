@@ -4,6 +4,7 @@ An implementation that cannot run here says why. On a CPU the product shrinks, a
 """
 
 import functools
+import sys
 import time
 from collections.abc import Callable
 
@@ -28,13 +29,14 @@ def seconds(run: Callable[[], jax.Array]) -> float:
     return (time.perf_counter() - start) / REPEATS
 
 
-def main() -> None:
+def main() -> int:
     a, b = np.random.default_rng(0).standard_normal((2, SIDE, SIDE), "float32").astype("float16")
     exact = a[:CHECKED_ROWS].astype("float64") @ b.astype("float64")
     operands = jax.device_put((a, b))
 
     print(f"float16 {SIDE}x{SIDE}x{SIDE} on {jax.devices()[0].device_kind}")
     print(f"{'':8}{'ms':>9}{'TFLOP/s':>10}{'relative error':>16}")
+    wrong = []
     for name in NAMES:
         run = functools.partial(jax_gemm.matmul, *operands, implementation=name)
         try:
@@ -45,7 +47,12 @@ def main() -> None:
         error = np.linalg.norm(result[:CHECKED_ROWS] - exact) / np.linalg.norm(exact)
         best = min(seconds(run) for _ in range(3))
         print(f"{name:8}{best * 1e3:9.3f}{2 * SIDE**3 / best / 1e12:10.1f}{error:16.1e}")
+        if not error < (0.02 if name == "half" else 0.001):  # half also sums in float16
+            wrong.append(name)
+    if wrong:
+        print(f"Wrong: {', '.join(wrong)}")
+    return int(bool(wrong))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

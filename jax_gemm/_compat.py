@@ -59,6 +59,10 @@ def vary_together(*arrays: jax.Array) -> Sequence[jax.Array]:
     return auto_insert_reshard(*arrays)
 
 
+def partitions(aval: Any) -> Sequence[Any]:
+    return tuple(aval.sharding.spec.partitions)
+
+
 def any_split(arrays: Sequence[Any]) -> bool:
     """Whether the type of any says that it is not simply the same on every device."""
     return has_split(map(jax.typeof, arrays))
@@ -175,6 +179,10 @@ def lower_function(
         return mlir.lower_fun(function, multiple_results=several)(
             ctx.replace(avals_in=avals), *values
         )
+
+
+def with_operands(ctx: Any, avals: Sequence[Any]) -> Any:
+    return ctx.replace(avals_in=avals)
 
 
 def platforms(ctx: Any) -> Sequence[str]:

@@ -1,5 +1,6 @@
 """An epilogue: the elementwise steps that a kernel takes on its sums before it stores them."""
 
+import struct
 from typing import NamedTuple
 
 from jax_gemm.elements import ELEMENTS, REAL_PARTS, is_exact
@@ -82,8 +83,18 @@ class Step(NamedTuple):
     number: int = 0  # which product or operand, or a real constant's bits as a float64
 
     @property
-    def recipe(self) -> Operation:
+    def definition(self) -> Operation:
         return _ROUGH.get(self.dtype, {}).get(self.operation) or OPERATIONS[self.operation]
+
+    @property
+    def value(self) -> float:
+        """Of a constant."""
+        return float(struct.unpack("d", struct.pack("Q", self.number))[0])
+
+
+def bits_of(value: float) -> int:
+    """Unlike the value, they tell -0 from 0, and make a NaN equal to itself."""
+    return int(struct.unpack("Q", struct.pack("d", value))[0])
 
 
 class Operand(NamedTuple):
@@ -144,7 +155,7 @@ class Epilogue(NamedTuple):
         """For one element of each result."""
         steps = (self.steps[number] for x in self.results for number in self.needed_by(x))
         return sum(
-            step.recipe.cost * (4 if ELEMENTS[step.dtype].bytes > 4 else 1)
+            step.definition.cost * (4 if ELEMENTS[step.dtype].bytes > 4 else 1)
             for step in steps
             if step.operation in OPERATIONS
         )

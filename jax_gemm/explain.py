@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_gemm.lowering import route
+from jax_gemm.lowering.decisions import Decision, dry_run
 from jax_gemm.runtime import discovery
 
 _BUFFER_NAMES = ("the first operand", "the second operand", "the result")
@@ -36,7 +36,7 @@ class Report:
         return "\n".join(lines) or _NO_PRODUCTS
 
 
-def _product(decision: route.Decision) -> Product:
+def _product(decision: Decision) -> Product:
     name, reason, plan, _ = decision.choice
     details = []
     if plan is not None:
@@ -45,7 +45,7 @@ def _product(decision: route.Decision) -> Product:
     return Product(decision.product, name, reason, "; ".join(details))
 
 
-def _kind(decision: route.Decision) -> list[str]:
+def _kind(decision: Decision) -> list[str]:
     problem, epilogue = decision.problem, decision.epilogue
     if epilogue is not None:
         steps = ", ".join(dict.fromkeys(step.operation for step in epilogue.work))
@@ -89,7 +89,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
 
         platforms = ("cuda",) if discovery.target_override() else None
         traced = jax.jit(call).trace(arrays)
-        with route.dry_run() as decisions:
+        with dry_run() as decisions:
             traced.lower(lowering_platforms=platforms)
         return Report(tuple(map(_product, decisions)))
 

@@ -11,7 +11,7 @@ import jaxlib
 
 from jax_gemm import planner
 from jax_gemm.device import CPU, Device
-from jax_gemm.lowering import route
+from jax_gemm.lowering import devices
 from jax_gemm.problem import Axis, Problem
 from jax_gemm.runtime import cache, compiler, cutlass_headers, discovery
 from jax_gemm.runtime.extension import native
@@ -66,7 +66,7 @@ def _refusal(implementation: planner.Implementation, device: Device) -> str | No
 
 def _implementation_lines() -> Iterator[tuple[str, str]]:
     try:
-        gpu = route.usable_gpu(warn=False)
+        gpu = devices.usable_gpu(warn=False)
     except ValueError as error:
         gpu = str(error)
     for name, implementation in planner.IMPLEMENTATIONS.items():

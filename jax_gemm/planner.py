@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple, Protocol
 
+from jax_gemm import default_route
 from jax_gemm.device import Device
 from jax_gemm.elements import HALF_FLOATS
 from jax_gemm.epilogue import Epilogue
@@ -26,14 +27,11 @@ class Implementation(Protocol):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         """Why it cannot run this problem, or None if it can."""
 
-    def advantage(self, problem: Problem, device: Device) -> str | None:
-        """Why it clearly beats XLA on a problem that it accepts and suits, or None."""
-
     def plan(self, problem: Problem, device: Device) -> Plan:
         """How it runs a problem that it accepts."""
 
 
-# Fastest first, wherever several accept a problem.
+# In the order that "native" prefers them.
 IMPLEMENTATIONS: dict[str, Implementation] = {
     "skinny": skinny,
     "tiny": tiny,
@@ -53,10 +51,12 @@ _TAKE_EPILOGUES = ("tiny", "split", "hopper", "simt", "naive", "host")
 _TAKE_GATES = ("hopper", "host")
 # Each sums an element in one way, whatever the rest of the product is.
 _INVARIANT = ("tiny", "split", "hopper", "simt", "naive", "host")
+_SHORT_SUM = 32
 _LONGEST_INVARIANT_SPLIT = 2**24  # its guard counts in float32
-# These accept more than they are the fastest at, and read the real operand of a complex product
-# as it is. For the others XLA makes it complex.
-_SPECIALISTS = {"skinny": skinny.suits, "split": split.suits}
+# These read the real operand of a complex product as it is. For the others XLA makes it complex.
+_TAKE_REAL_OPERANDS = ("skinny", "split")
+# These accept far more than they are fast at, so "native" takes them only where they suit.
+_SPECIALISTS = {"skinny": skinny.suits, "tiny": tiny.suits, "split": split.suits}
 
 
 class Request(NamedTuple):
@@ -69,6 +69,9 @@ class Request(NamedTuple):
     @property
     def allows_xla(self) -> bool:
         return self.name in (None, "xla") and not self.batch_invariant
+
+    def for_derivative(self) -> "Request":
+        return self._replace(derived=True)
 
 
 class RefusalError(ValueError):
@@ -105,7 +108,10 @@ def checked_request(operation: str, name: str | None, batch_invariant: bool) -> 
 
 def refuse(request: Request, product: object, cause: str, able: list[str]) -> RefusalError:
     if request.batch_invariant and not able:
-        return RefusalError(f"jax_gemm: the product {product} cannot be batch-invariant: {cause}.")
+        return RefusalError(
+            f"jax_gemm: the product {product} cannot be batch-invariant: {cause}. "
+            "Change that, or leave out batch_invariant."
+        )
     able = able if request.batch_invariant else [*able, "xla"]
     return RefusalError(
         f"jax_gemm: implementation {request.name!r} cannot run the product {product}: {cause}. "
@@ -125,7 +131,7 @@ def _refusal(name: str, problem: Problem, device: Device) -> str | None:
 
 def choose(problem: Problem, device: Device, request: Request) -> Choice:
     promoted = dataclasses.replace(problem, real=(False, False))
-    posed = {name: problem if name in _SPECIALISTS else promoted for name in IMPLEMENTATIONS}
+    posed = {name: problem if name in _TAKE_REAL_OPERANDS else promoted for name in IMPLEMENTATIONS}
     refusals = {name: _refusal(name, posed[name], device) for name in IMPLEMENTATIONS}
     able = [name for name, refusal in refusals.items() if refusal is None]
 
@@ -140,15 +146,16 @@ def choose(problem: Problem, device: Device, request: Request) -> Choice:
         if name in able:
             return take(name, "batch-invariant, so chosen from the type, the precision and K alone")
         raise refuse(request, problem, str(refusals[name]), [])
-    unsuited = [x for x in able if x in _SPECIALISTS and not _SPECIALISTS[x](problem, device)]
-    unnamed = [name for name in able if name not in (*ONLY_BY_NAME, *unsuited)]
     if request.name is None:
-        for name in unnamed:
-            if advantage := IMPLEMENTATIONS[name].advantage(posed[name], device):
-                return take(name, advantage)
+        if found := default_route.better_than_xla(
+            {name: posed[name] for name in able}, promoted, device
+        ):
+            return take(*found)
         return Choice("xla", f"no kernel of ours is known to be clearly faster on {device.name}")
     if request.name in able:
         return take(request.name, "asked for by name")
+    unsuited = [x for x in able if x in _SPECIALISTS and not _SPECIALISTS[x](posed[x], device)]
+    unnamed = [name for name in able if name not in (*ONLY_BY_NAME, *unsuited)]
     if request.name == "native":
         if unnamed:
             return take(unnamed[0], "the best native implementation that accepts it")
@@ -164,8 +171,8 @@ def choose(problem: Problem, device: Device, request: Request) -> Choice:
 def _invariant_choice(problem: Problem, device: Device) -> str:
     if not device.is_gpu:
         return "host"
-    if problem.k_size <= tiny.MAX_SIDE:  # the two add the same terms in the same order
-        is_small = max(problem.m.size, problem.n.size) <= tiny.MAX_SIDE and not problem.grouping
+    if problem.k_size <= _SHORT_SUM:  # the two add the same terms in the same order
+        is_small = max(problem.m.size, problem.n.size) <= _SHORT_SUM and not problem.grouping
         return "tiny" if is_small else "simt"
     if not device.is_measured or (problem.sums_groups and problem.k_size < 128):
         return "simt"

@@ -60,22 +60,6 @@ def total_size(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
-
-
-def power_of_two_at_most(value: float) -> int:
-    return 1 << max(int(value), 1).bit_length() - 1
-
-
-def power_of_two_at_least(value: int) -> int:
-    return 1 << (max(value, 1) - 1).bit_length()
-
-
 def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
     """Drops axes of size 1, and joins neighbours (outermost first) that nest in every buffer."""
     merged: list[Axis] = []
@@ -217,6 +201,12 @@ class Problem:
 
     def buffer_bytes(self, buffer: Buffer) -> int:
         return total_size(x for x in self.axes if x.stride(buffer)) * self.element_bytes(buffer)
+
+    @property
+    def matrix_bytes(self) -> tuple[int, int, int]:
+        """Of one matrix of a, of b and of the result."""
+        m, n, k, size = self.m.size, self.n.size, self.k_size, self.element_bytes("a")
+        return m * k * size, k * n * size, m * n * self.element_bytes("c")
 
     @property
     def outputs(self) -> int:

@@ -42,7 +42,6 @@ INDEXING = tuple(name for name in MARKS if name != "split")
 _DTYPES = {
     "hopper": (*HALF_FLOATS, *BYTE_TYPES),
     "split": ("float32", "complex64"),
-    "skinny": FLOATS,
     "half": ("float16",),
     "cublas": (*FLOATS, *BYTE_TYPES),
     "cutlass": FLOATS[:3],

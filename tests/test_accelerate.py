@@ -223,7 +223,7 @@ def test_a_named_implementation_runs_or_raises(target):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"fn": 3}, TypeError, "accelerate: fn is a int"),
+        ({"fn": 3}, TypeError, "accelerate: fn has the type int"),
         ({"implementation": "hoper"}, ValueError, "accelerate: unknown implementation 'hoper'"),
         ({"batch_invariant": "yes"}, TypeError, "accelerate: batch_invariant is 'yes'"),
     ],

@@ -147,3 +147,19 @@ def test_what_cannot_be_invariant_is_refused():
         lowered_text(invariant, x, x, platform="tpu")
     exact = spec("int32", 4, 4)
     assert chosen(invariant, exact, exact) == ["xla"]
+
+
+def test_the_order_of_an_einsum_does_not_depend_on_the_rows():
+    a, b, c = gaussian((512, 40)), gaussian((40, 64)), gaussian((64, 40))
+    chain = functools.partial(jax_gemm.einsum, "ij,jk,kl->il", batch_invariant=True)
+    assert_same_bits(chain(a[:1], b, c), chain(a, b, c)[:1])
+
+
+def test_accelerate_does_not_let_xla_overrule_it():
+    x, on_xla = spec("float32", 4, 4), functools.partial(jax_gemm.matmul, implementation="xla")
+    for function in (
+        jax_gemm.accelerate(invariant, implementation="xla"),
+        jax_gemm.accelerate(on_xla, batch_invariant=True),
+    ):
+        with pytest.raises(ValueError, match="implementation 'xla' is not batch-invariant"):
+            jax.eval_shape(function, x, x)

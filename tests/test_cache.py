@@ -4,8 +4,9 @@ import errno
 import os
 import shutil
 
+import jax
 import pytest
-from support import dense_problem, finish, start_python
+from support import check_matmul, dense_problem, each_implementation, finish, start_python
 
 from jax_gemm.device import TARGETS
 from jax_gemm.implementations import naive
@@ -46,6 +47,15 @@ def entries(folder):
 def test_a_kernel_is_compiled_once(folder, compilations):
     assert [fetch(), fetch()] == compilations * 2
     assert len(entries(folder)) == 1
+
+
+@each_implementation(("naive", "cutlass"))  # which has headers of its own
+def test_a_kernel_from_the_folder_runs(folder, compilations, implementation):
+    for _ in range(2):
+        compiler.cubin.cache_clear()
+        jax.clear_caches()
+        check_matmul(implementation, (9, 16), (16, 24), "float16")
+    assert len(compilations) == len(entries(folder)) == 1
 
 
 def test_each_architecture_has_its_own_entry(folder):

@@ -1,6 +1,7 @@
 """What every implementation must get right, against `jnp.matmul` and float64."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ from support import (
     dtypes_of,
     each_implementation,
     each_implementation_and_dtype,
+    exact,
     gaussian,
     integers,
     matmul_on,
@@ -57,8 +59,8 @@ def test_float32_from_16_bit_operands(implementation, dtype, n):
 @pytest.mark.parametrize("round_", range(6))
 def test_random_contractions(implementation, round_):
     tiny = implementation == "tiny"
-    sides = st.integers(1, 32 if tiny else 80 if implementation == "skinny" else 300)
-    depths = st.integers(1, 10 if tiny else 200)
+    sides = st.integers(1, 80 if implementation in ("tiny", "skinny") else 300)
+    depths = st.integers(1, 21 if tiny else 200)
     shapes = contractions(sides | sides.map(lambda size: -(-size // 8) * 8), depths, 2**17)
 
     @seed(round_)
@@ -124,17 +126,17 @@ def test_batches_past_a_grid_dimension(implementation, batch):
     ("positive", "precision"), [(False, "highest"), (True, "highest"), (False, None)]
 )
 def test_accuracy_element_by_element(implementation, dtype, positive, precision):
-    batch, side, k = (200, 31, 32) if implementation == "tiny" else (1, 72, 2000)
+    batch, side, k = (200, 31, 64) if implementation == "tiny" else (1, 72, 2000)
     a = gaussian((batch, side, k), dtype, 0, positive)
     b = gaussian((batch, k, side), dtype, 1, positive)
     actual = widened(run_poisoned(matmul_on(implementation, precision=precision), a, b))
-    exact = widened(a) @ widened(b)
+    true = widened(a) @ widened(b)
     rounding = float(jnp.finfo(dtype).eps) / 2
     relative = k * (rounding if implementation == "half" else min(rounding, 2.0**-24))
     if implementation in ("cublas", "cutlass", "split") and dtype in ("float32", "complex64"):
         relative += 0 if precision else 2.0**-9  # TF32's digits, as in XLA
     in_sum = relative * (abs(widened(a)) @ abs(widened(b)))
-    assert (abs(actual - exact) <= in_sum + rounding * abs(exact)).all()
+    assert (abs(actual - true) <= in_sum + rounding * abs(true)).all()
 
 
 def row_times_ones(implementation, row, dtype, **options):
@@ -146,7 +148,7 @@ def row_times_ones(implementation, row, dtype, **options):
 
 @each_implementation(WIDE_SUMS)
 def test_partial_sums_are_not_rounded_to_bfloat16(implementation):
-    k = 32 if implementation == "tiny" else 8192
+    k = 64 if implementation == "tiny" else 8192
     assert row_times_ones(implementation, [256, 1, *[0] * (k - 3), -256], "bfloat16") == 1
 
 
@@ -184,6 +186,13 @@ def test_bytes_wrap_around(implementation):
     assert row_times_ones(implementation, ones, "int8", preferred_element_type="int32") == 200
 
 
+@each_implementation(taking("int8", LONG_SUMS))
+def test_an_int32_sum_of_bytes_is_exact_where_float32_is_not(implementation):
+    a = np.full((16, 1041), 127, "int8")
+    product = matmul_on(implementation, preferred_element_type="int32")
+    assert (run_poisoned(product, a, a.T) == 1041 * 127**2).all()
+
+
 @each_implementation(taking("int64"))
 def test_wide_integers_are_exact(implementation):
     assert row_times_ones(implementation, [2**24, 1, 2**25], "int32") == 3 * 2**24 + 1
@@ -192,7 +201,7 @@ def test_wide_integers_are_exact(implementation):
 
 @each_implementation_and_dtype(EXACT[1:])
 def test_integers_over_their_whole_range(implementation, dtype):
-    k = 32 if implementation == "tiny" else 301
+    k = 63 if implementation == "tiny" else 301
     rng, limits = np.random.default_rng(0), np.iinfo(dtype)
     a, b = (
         rng.integers(limits.min, limits.max, shape, dtype, True) for shape in ((70, k), (k, 45))
@@ -255,6 +264,32 @@ def test_eight_bit_floats(implementation, dtype):
     check_matmul(implementation, (3, 8, 16), (3, 16, 8), dtype, out_dtype="float32")
 
 
+@pytest.mark.heavy
+@each_implementation()
+def test_eight_threads_each_with_its_own_product(implementation, device):
+    def work(thread):
+        k = 64 - thread if implementation == "tiny" else 4096 + 8 * thread
+        dtype = common_dtype(implementation)
+        a, b = integers((2, 24, k), dtype, thread), integers((2, k, 16), dtype, thread)
+        with jax.default_device(device):
+            results = [matmul_on(implementation)(a, b) for _ in range(20)]
+        for result in results:
+            assert_same(result, exact(a, b))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+@pytest.mark.heavy
+@each_implementation(KERNELS)
+def test_a_thousand_repeats_have_the_same_bits(implementation):
+    dtype = common_dtype(implementation)
+    a, b = map(jnp.asarray, (gaussian((150, 57, 61), dtype), gaussian((150, 61, 50), dtype)))
+    first = matmul_on(implementation)(a, b)
+    differs = jax.jit(lambda a, b, first: (matmul_on(implementation)(a, b) != first).any())
+    assert not any(jax.device_get([differs(a, b, first) for _ in range(1000)]))
+
+
 HUGE_CASES = {
     "rows-past-65535-tiles": ("xk,kn->xn", {"x": 65536 * 256 + 1, "k": 8, "n": 8}),
     "columns-past-65535-tiles": ("kx,km->mx", {"x": 65536 * 256 + 8, "k": 8, "m": 8}),
@@ -302,7 +337,7 @@ def test_huge_axes(implementation, subscripts, sizes):
 
 @HUGE_ARRAYS
 @pytest.mark.heavy
-@each_implementation(other_than("host", "tiny", "skinny", "split"))
+@each_implementation(other_than("host", "skinny", "split"))
 def test_square_result_past_32_bit_indices(implementation):
     a = jnp.ones((46341, 64), common_dtype(implementation))
     assert jax.jit(lambda c: (c == 64).all())(matmul_on(implementation)(a, a.T))

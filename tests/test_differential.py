@@ -13,7 +13,6 @@ from support import (
     KERNELS,
     MARKS,
     assert_same,
-    chosen,
     dtypes_of,
     integers,
     on_cpu,
@@ -22,9 +21,10 @@ from support import (
     widened,
 )
 
+from jax_gemm.lowering.decisions import dry_run
 from jax_gemm.planner import RefusalError
 
-LONGEST_SIDES = {"host": 24, "tiny": 32, "naive": 64}
+LONGEST_SIDES = {"host": 24, "tiny": 64, "naive": 64}
 
 
 def accepted_program(implementation, seed):
@@ -36,11 +36,14 @@ def accepted_program(implementation, seed):
         dice = Dice([attempt, seed, 1], dtype, LONGEST_SIDES.get(implementation, 300))
         program = random_program(dice, implementation)
         try:
-            ran = chosen(program.ours, *(spec(dtype, *shape) for shape in program.shapes))
+            with dry_run() as decisions:  # which, unlike explain, sees products that go unused
+                operands = (spec(dtype, *shape) for shape in program.shapes)
+                traced = jax.jit(program.ours, keep_unused=True).trace(*operands)
+                traced.lower(lowering_platforms=("cpu" if implementation == "host" else "cuda",))
         except RefusalError:
             continue
-        if ran and largest_array(program) <= 2**21:
-            assert "xla" not in ran, program.text
+        if decisions and largest_array(program) <= 2**21:
+            assert all(each.choice.plan for each in decisions), program.text
             return program, dtype
     pytest.fail(f"{implementation} takes none of these programs")
 

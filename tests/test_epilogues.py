@@ -23,7 +23,7 @@ from support import (
 import jax_gemm
 from jax_gemm.epilogue import OPERATIONS
 from jax_gemm.implementations import hopper_tiling
-from jax_gemm.lowering import route
+from jax_gemm.lowering.decisions import dry_run
 
 FUSING = ("host", "hopper", "split", "tiny", "simt")
 
@@ -128,7 +128,7 @@ def test_complex_operations(implementation, dtype, name):
 
 
 def test_those_tests_cover_every_operation():
-    with route.dry_run() as decisions:
+    with dry_run() as decisions:
         for functions, dtype in ((REAL_FUNCTIONS, "float32"), (COMPLEX_FUNCTIONS, "complex64")):
             for function in functions.values():
                 jax.jit(native(after_a_product(function))).lower(
@@ -281,7 +281,7 @@ def test_a_result_may_take_the_buffer_of_an_operand(implementation, n):
     dtype = usual_dtype(implementation)
     shapes = (900, 8), (8, n), (900, 4), (4, n)
     operands = [integers(shape, dtype, seed) for seed, shape in enumerate(shapes)]
-    with route.dry_run() as decisions:
+    with dry_run() as decisions:
         jax.jit(native(function, implementation)).lower(*operands)
     assert [x.epilogue.in_place for x in decisions] == [False, True]
     check(function, *operands, implementation=implementation, tolerance=0)
@@ -330,7 +330,7 @@ def test_a_training_step_stores_only_the_activation_and_its_input(target):
 
     shapes = (1024, 4096), (4096,), (4096, 1024), (8192, 1024)
     step = jax_gemm.accelerate(jax.grad(loss, (0, 1, 2)))
-    with route.dry_run() as decisions:
+    with dry_run() as decisions:
         left = on_hopper(step, *(spec("bfloat16", *shape) for shape in shapes))
     forward, backward = (each.epilogue for each in decisions if each.epilogue)
     assert len(forward.results) == 2 and len(backward.results) == 1

@@ -97,7 +97,7 @@ def test_every_dtype(implementation, dtype):
 )
 def test_values_and_derivatives(implementation, a_shape, b_shape, lhs, rhs):
     if implementation == "tiny":
-        a_shape, b_shape = ([min(size, 31) for size in shape] for shape in (a_shape, b_shape))
+        a_shape, b_shape = ([min(size, 63) for size in shape] for shape in (a_shape, b_shape))
     check(implementation, a_shape, b_shape, lhs, rhs, edit=with_derivatives)
 
 
@@ -264,10 +264,10 @@ def test_a_gradient_that_cublas_cannot_sum_runs_on_simt(target):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("split", "it takes no indices"), ("tiny", "one has a side of 40")]
+    ("name", "cause"), [("split", "it takes no indices"), ("tiny", "one has a side of 70")]
 )
 def test_an_implementation_that_cannot_says_why(target, name, cause):
-    a, b = spec("float32", 5, 40, 16), spec("float32", 5, 16, 16)
+    a, b = spec("float32", 5, 70, 16), spec("float32", 5, 16, 16)
     with pytest.raises(ValueError, match=rf"{cause}\. These can: 'skinny', 'cublas'"):
         lowered_text(gather_on(name), a, b, LHS, RHS)
 
@@ -276,7 +276,7 @@ def test_an_implementation_that_cannot_says_why(target, name, cause):
 @pytest.mark.parametrize("size", range(4))
 def test_the_tuned_kernels_on_their_own_sizes(implementation, size):
     m, k, n, pairs = {
-        "tiny": [(32, 32, 32, 999), (3, 3, 3, 5000), (17, 9, 31, 300), (16, 16, 16, 1)],
+        "tiny": [(32, 32, 32, 999), (3, 3, 3, 5000), (49, 64, 31, 300), (16, 16, 16, 1)],
         "skinny": [(1, 4096, 16, 90), (1, 520, 1408, 9), (8, 9000, 72, 2), (700, 33, 3, 20)],
         "hopper": [(128, 128, 128, 700), (300, 200, 264, 30), (65, 33, 47, 150), (8, 512, 512, 9)],
     }[implementation][size]
@@ -310,3 +310,8 @@ def test_bad_input(changes, error, message):
     }
     with pytest.raises(error, match=f"gather_matmul: .*{message}"):
         jax_gemm.gather_matmul(**{**good, **changes})
+
+
+def test_vectors_are_refused_with_no_indices_too():
+    with pytest.raises(ValueError, match=r"gather_matmul: a has the shape \(3,\)"):
+        jax_gemm.gather_matmul(np.ones(3), np.ones(3))

@@ -75,7 +75,7 @@ def test_every_transposition(implementation, dtype, trans):
 
 
 @each_implementation_and_dtype(FLOATS, names=("tiny",))
-@pytest.mark.parametrize("side", [3, 20, 25, 32])
+@pytest.mark.parametrize("side", [3, 20, 25, 32, 57])
 def test_each_multiplier_of_tiny(implementation, dtype, side):
     check_gemm(implementation, (301, side, side), (301, side, side), dtype, "CN")
 
@@ -252,7 +252,7 @@ def test_a_donated_addend_is_updated_in_place(implementation):
 
 @each_route
 def test_an_addend_that_is_still_in_use_is_not_overwritten(implementation):
-    side = {"tiny": 32, "skinny": 250}.get(implementation, 520)
+    side = {"tiny": 57, "skinny": 250}.get(implementation, 520)
     x = np.sign(integers((3, side, side), "float32")).astype(jnp.dtype(usual_dtype(implementation)))
     gemm = gemm_on(implementation, beta=1)
     expected = (widened(x) @ widened(x) + widened(x)).astype(x.dtype)

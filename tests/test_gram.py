@@ -101,7 +101,9 @@ def test_every_tiling_of_hopper(monkeypatch, turn):
 
 @each_implementation_and_dtype(FLOATS[1:], other_than("half"))
 def test_the_result_is_exactly_hermitian_whatever_the_rounding(implementation, dtype):
-    for shape in [(40, 30, 31), (40, 7, 5)] if implementation == "tiny" else [(2, 200, 1000)]:
+    for shape in (
+        [(40, 30, 31), (40, 7, 5), (9, 57, 50)] if implementation == "tiny" else [(2, 200, 1000)]
+    ):
         a = gaussian(shape, dtype)
         wide = "float32" if dtype == "bfloat16" else None  # which hides no difference
         result = widened(

@@ -26,7 +26,7 @@ from jax_gemm.implementations import (
     tiny,
     to_complex,
 )
-from jax_gemm.lowering import route
+from jax_gemm.lowering.decisions import dry_run
 from jax_gemm.plan import BlasSteps, Passes
 from jax_gemm.problem import Axis, Grouping, Indexing, Scaling
 from jax_gemm.runtime import compiler
@@ -58,7 +58,7 @@ def compile_launch(launch, device, may_spill=False):
 @pytest.mark.parametrize("device", TARGETS.values(), ids=TARGETS)
 def test_portable_kernels_on_every_architecture(device):
     compile_cleanly(naive.plan(dense_problem("bfloat16", 9, 9, 9, 3), device), device)
-    for dtype, side in [("float16", 31), ("bfloat16", 5), ("float32", 32), ("complex128", 31)]:
+    for dtype, side in [("float16", 31), ("bfloat16", 5), ("float32", 32), ("complex128", 64)]:
         compile_cleanly(tiny.plan(dense_problem(dtype, side, side, side, 999), device), device)
 
 
@@ -106,13 +106,15 @@ def test_portable_kernels_in_every_type(dtype):
     device, problem = TARGETS["sm_90"], dense_problem(dtype, 6, 7, 8, 999)
     compile_cleanly(naive.plan(problem, device), device)
     compile_cleanly(tiny.plan(problem, device), device)
+    if dtype in ("bool", "int8", "int64"):
+        compile_cleanly(skinny.plan(dense_problem(dtype, 6, 7, 2**16), device), device)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_tiny_across_sizes(dtype):
     device = TARGETS["sm_90"]
     compile_cleanly(tiny.plan(scaled(dense_problem(dtype, 24, 24, 24, 999)), device), device)
-    for sides in [(2, 2, 2), (8, 8, 8), (17, 17, 17), (25, 25, 25), (32, 2, 32), (29, 32, 3)]:
+    for sides in [(2, 2, 2), (8, 8, 8), (17, 17, 17), (25, 25, 25), (32, 2, 32), (59, 64, 43)]:
         compile_cleanly(tiny.plan(dense_problem(dtype, *sides, 999), device), device)
 
 
@@ -265,7 +267,7 @@ def _gated_experts(x, w, bias):
 )
 def test_epilogues_and_invariant_sums(target, function, dtype, sizes, options):
     operands = spec(dtype, *sizes[:2]), spec(dtype, *sizes[1:]), spec(dtype, sizes[2])
-    with route.dry_run() as decisions:
+    with dry_run() as decisions:
         lowered_text(jax_gemm.accelerate(function, **options), *operands)
     special = [x for x in decisions if x.epilogue or (x.problem and x.problem.batch_invariant)]
     assert special

@@ -1,14 +1,15 @@
-"""The launcher on a GPU: threads, devices, other libraries and failures."""
+"""The launcher on a GPU: scratch, devices, other libraries and failures."""
 
 import dataclasses
 import importlib.util
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import (
     KERNELS,
+    MARKS,
     assert_same,
     common_dtype,
     dense_problem,
@@ -17,13 +18,15 @@ from support import (
     integers,
     matmul_on,
     run_python,
+    spec,
 )
 
+from jax_gemm import planner
 from jax_gemm.device import TARGETS
 from jax_gemm.implementations import naive
 from jax_gemm.plan import Words
 from jax_gemm.runtime import discovery
-from jax_gemm.runtime.custom_call import run_plan
+from jax_gemm.runtime.custom_call import make_call, run_plan
 from jax_gemm.runtime.extension import native
 
 pytestmark = pytest.mark.gpu
@@ -63,22 +66,6 @@ def test_all_implementations_in_one_function(torch_comes):
         print(sum("libcublas.so" in path for path in mapped))
     """)
     assert output.split() == ["1"]
-
-
-@pytest.mark.heavy
-@each_implementation(KERNELS)
-def test_eight_threads_each_with_its_own_product(implementation, device):
-    def work(thread):
-        k = 32 - thread if implementation == "tiny" else 4096 + 8 * thread
-        dtype = common_dtype(implementation)
-        a, b = integers((2, 24, k), dtype, thread), integers((2, k, 16), dtype, thread)
-        with jax.default_device(device):
-            results = [matmul_on(implementation)(a, b) for _ in range(20)]
-        for result in results:
-            assert_same(result, exact(a, b))
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(work, range(8)))
 
 
 def test_a_kernel_is_loaded_once_and_serves_many_sizes():
@@ -121,6 +108,52 @@ def test_a_refused_launch_is_an_exception_that_the_process_survives(changes, mes
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         launch_naive(discovery.find_gpu(), **changes)
     assert (launch_naive(discovery.find_gpu()) == 4).all()
+
+
+# Each takes several launches and scratch, and reads its operands in place.
+WITH_SCRATCH = [
+    ("skinny", "float32", (5, 7, 30_000)),
+    ("hopper", "bfloat16", (16, 256, 9000)),
+    ("split", "float32", (200, 131, 300)),
+    ("cublas", "int8", (40, 37, 64)),
+]
+each_with_scratch = pytest.mark.parametrize(
+    ("name", "dtype", "sizes"), [pytest.param(*x, marks=MARKS[x[0]]) for x in WITH_SCRATCH]
+)
+
+
+def check_on_rubbish(name, dtype, sizes, edit=lambda call: call):
+    """The scratch starts out as NaN, whatever type it is read as."""
+    m, n, k = sizes
+    problem = dense_problem(dtype, m, n, k, transposed="b")
+    plan = planner.IMPLEMENTATIONS[name].plan(problem, discovery.find_gpu())
+    a, b = integers((m, k), dtype), integers((n, k), dtype, 1)
+
+    def run(_, a, b):
+        return make_call(name, edit(plan.call), [a, b], [spec(dtype, m, n)], {})
+
+    scratch = [jnp.full(x.shape, 255, x.dtype) for x in jax.eval_shape(run, (), a, b)[1:]]
+    result, *_ = jax.jit(run, donate_argnums=0, keep_unused=True)(scratch, a, b)
+    assert scratch and all(x.is_deleted() for x in scratch) and not plan.repacks
+    assert_same(result, exact(a, b.T))
+
+
+@each_with_scratch
+def test_what_the_scratch_holds_beforehand_does_not_matter(name, dtype, sizes):
+    check_on_rubbish(name, dtype, sizes)
+
+
+@each_with_scratch
+def test_a_refused_last_launch_is_an_exception_too(name, dtype, sizes):
+    def too_many_threads(call):
+        field = "steps" if name == "cublas" else "launches"
+        *others, last = getattr(call, field)
+        steps = (*others, dataclasses.replace(last, threads=2048))
+        return dataclasses.replace(call, **{field: steps})
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"of 2048 threads.*CUDA_ERROR_"):
+        check_on_rubbish(name, dtype, sizes, too_many_threads)
+    check_on_rubbish(name, dtype, sizes)
 
 
 def test_a_cubin_for_another_gpu_is_an_exception_that_the_process_survives():

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import assert_same, check_einsum, contractions, integers, lowered_text, spec, taking
 
 import jax_gemm
+from jax_gemm.device import TARGETS
 from jax_gemm.elements import ELEMENTS
 from jax_gemm.implementations import cublas_layout, hopper_layout, host, tiny
 from jax_gemm.problem import Axis, Problem
@@ -33,7 +34,7 @@ def for_hopper(problem):
 
 
 def for_tiny(problem):
-    small = tiny.as_small_matrices(problem)
+    small = tiny.as_small_matrices(problem, TARGETS["sm_90"])
     assert max(small.m.size, small.n.size) <= tiny.MAX_SIDE
     return small, {}
 

@@ -53,7 +53,7 @@ def test_nested_vmaps_are_one_launch_with_no_broadcast(name):
     assert call_operands(text) == ["2x5x8x16", "2x7x16x24"]
 
 
-@pytest.mark.parametrize("name", ["naive", "tiny", "hopper", "simt", "cublas"])
+@pytest.mark.parametrize("name", [*KERNELS, "host"])
 @pytest.mark.parametrize(
     "product",
     [
@@ -65,8 +65,9 @@ def test_nested_vmaps_are_one_launch_with_no_broadcast(name):
     ],
 )
 def test_transposed_and_shared_operands_are_read_in_place(name, product):
-    operands = spec("bfloat16", 9, 16, 16), spec("bfloat16", 16, 16)
-    text = lowered_text(functools.partial(product, matmul_on(name)), *operands)
+    operands = spec(common_dtype(name), 9, 16, 16), spec(common_dtype(name), 16, 16)
+    platform = "cpu" if name == "host" else "cuda"
+    text = lowered_text(functools.partial(product, matmul_on(name)), *operands, platform=platform)
     assert re.search(rf"@jax_gemm_{name}\(%arg\d, %arg\d\)", text)
     assert operations(text)[-1] == f"jax_gemm_{name}"
 
@@ -118,10 +119,9 @@ def test_a_derivative_keeps_its_implementation_where_it_can():
             "not complex64. These can: 'skinny', 'tiny', 'split', 'cublas', 'simt', 'naive', 'xla'",
         ),
         ("split", SQUARE, "it takes float32 and complex64, not bfloat16"),
-        ("skinny", spec("int32", 8, 8), "it takes real and complex floats, not int32"),
         ("half", SQUARE, "it takes float16 operands, not bfloat16"),
         ("cutlass", STACK, "not complex64"),
-        ("cublas", spec("int32", 64, 64), "no product of int32 into int32. These can: 'simt'"),
+        ("cublas", spec("int32", 64, 64), "no product of int32 into int32. These can: 'skinny'"),
         ("cublas", spec("int8", 2**17, 2**17), "would not wrap around"),
         ("host", SQUARE, "runs on the CPU"),
     ],

@@ -133,6 +133,11 @@ def test_nan_stays_in_its_own_group(implementation):
 
 
 @each_route
+def test_an_awkward_width_in_bfloat16(implementation):
+    check_ragged(implementation, 512, 160, 64, [257, 255], "bfloat16")
+
+
+@each_route
 def test_a_float32_result_from_16_bit_operands(implementation):
     check_ragged(implementation, 700, 40, 72, [600, 99], "bfloat16", out_dtype="float32")
     lhs, rhs = integers((700, 72), "float16", 0), integers((700, 37), "float16", 1)
@@ -266,3 +271,21 @@ def test_an_implementation_without_groups_says_so(target):
     operands = spec("float16", 9, 8), spec("float16", 2, 8, 8), spec("int32", 2)
     with pytest.raises(ValueError, match=r"no ragged groups\. These can: 'hopper', 'simt', 'xla'"):
         lowered_text(ragged_on("cublas"), *operands)
+
+
+def test_sizes_may_be_any_sequence():
+    lhs, rhs = integers((3, 2), "float32"), integers((2, 2, 2), "float32")
+    for sizes in ((1, 2), range(1, 3)):
+        assert_same(
+            ragged_on("host")(lhs, rhs, sizes), row_loop(lhs, rhs, [1, 2]).astype("float32")
+        )
+
+
+def test_usual_mistakes_name_the_argument():
+    lhs, rhs = np.ones((4, 2)), np.ones((2, 2, 2))
+    with pytest.raises(TypeError, match="group_sizes has 3 groups, but rhs has 2"):
+        jax_gemm.ragged_dot(lhs, rhs, [1, 1, 2])
+    with pytest.raises(ValueError, match="group_sizes has rows of different lengths"):
+        jax_gemm.ragged_dot(lhs, rhs, [[1, 1], [2]])
+    with pytest.raises(TypeError, match=r"must be a lax\.RaggedDotDimensionNumbers"):
+        jax_gemm.ragged_dot_general(lhs, rhs, [2, 2], (((1,), (1,)), ((), ())))

@@ -126,7 +126,7 @@ def test_explicitly_sharded_operands():
         )
         with pytest.raises(ValueError, match="give out_sharding"):
             ragged_on(None)(lhs, RHS, SIZES)
-        with pytest.raises(ValueError, match="cannot run on sharded operands"):
+        with pytest.raises(ValueError, match="would gather its sharded operands"):
             ragged_on("host")(lhs, RHS, SIZES, out_sharding=P("x"))
 
 
@@ -172,7 +172,7 @@ def test_every_kind_of_size(sizes):
     ("changes", "error", "message"),
     [
         ({"group_sizes": np.ones(3)}, TypeError, "group_sizes has the type float64"),
-        ({"group_sizes": [1, 2]}, TypeError, "expected rhs group dimension size to be 2, got 3"),
+        ({"group_sizes": [1, 2]}, TypeError, "group_sizes has 2 groups, but rhs has 3"),
         ({"group_sizes": 3}, TypeError, "rank of group_sizes"),
         ({"group_offset": [0, 1]}, ValueError, r"group_offset has the shape \(2,\)"),
         ({"group_offset": 0.5}, TypeError, "group_offset has the type float"),

@@ -121,3 +121,19 @@ def test_transposes_conjugates_and_casts_fold_in(target):
     )
     assert "@jax_gemm_skinny(%arg0, %arg1)" in text.lower(lowering_platforms=("cuda",)).as_text()
     check(function, *normal("float32", (3, 4)), *normal("complex64", (5, 3)))
+
+
+def test_a_name_that_takes_no_indices_keeps_the_product_under_a_transformation(target):
+    function = native(lambda x, w, i: (x @ w[i]).sum(), "split")
+    operands = spec("float32", 6, 8, 8), spec("float32", 3, 8, 8), spec("int32", 6)
+    assert chosen(jax.value_and_grad(function), *operands) == ["split", "split"]
+
+
+def test_xla_keeps_its_own_ragged_product_under_grad(target):
+    def total(x, w):
+        return lax.ragged_dot(x, w, jnp.int32([1, 3])).sum()
+
+    operands = spec("float32", 4, 2), spec("float32", 2, 2, 2)
+    gradients = (jax.grad(f, (0, 1)) for f in (native(total, "xla"), total))
+    ours, plain = (on_hopper(f, *operands) for f in gradients)
+    assert ours == plain

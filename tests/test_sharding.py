@@ -10,9 +10,11 @@ from accelerate_support import assert_close_trees
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 from support import (
+    KERNELS,
     assert_same,
     assert_same_trees,
     chosen,
+    common_dtype,
     finish,
     integers,
     matmul_on,
@@ -48,6 +50,20 @@ def test_the_default_never_gathers_sharded_operands(axis_type, specs):
             assert "all-gather" not in ours.lower(a, b).compile().as_text()
             assert_same_trees(ours(a, b), program(jnp.matmul)(a, b))
         assert jax_gemm.matmul(a, b).sharding == jnp.matmul(a, b).sharding
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_kernel_gets_only_its_shard(target, name):
+    def shapes(*specs):
+        mesh, dtype = make_mesh(AxisType.Explicit), common_dtype(name)
+        operands = (
+            jax.ShapeDtypeStruct((8, 32, 32), dtype, sharding=NamedSharding(mesh, x)) for x in specs
+        )
+        (only,) = jax_gemm.explain(matmul_on(name))(*operands).products
+        return re.findall(r"\[(.*?)\]", only.shapes)
+
+    assert shapes(P("x"), P("x")) == ["2,32,32"] * 3
+    assert shapes(P(None, "x"), P()) == ["8,8,32", "8,32,32", "8,8,32"]
 
 
 def test_a_winning_kernel_runs_on_an_explicit_mesh_but_not_on_an_auto_one(target):

@@ -29,7 +29,7 @@ gpu = pytest.mark.gpu
 
 
 @gpu
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", [*FLOATS, "int8", "uint16", "int64"])
 @pytest.mark.parametrize(
     ("a_shape", "b_shape", "transposed"),
     [
@@ -48,6 +48,18 @@ gpu = pytest.mark.gpu
 )
 def test_each_kind_of_shape(dtype, a_shape, b_shape, transposed):
     check_matmul("skinny", a_shape, b_shape, dtype, transposed)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(6, 7, 60_000), (16, 4096, 48), (4096, 8, 8), (4096, 24, 8), (3, 1001, 999)]
+)
+def test_results_of_one_byte(m, n, k):
+    """The bools are so sparse that about half of the sums are true."""
+    check_matmul("skinny", (m, k), (k, n), "uint8")
+    rng = np.random.default_rng(0)
+    a, b = (rng.random(shape) < (0.7 / k) ** 0.5 for shape in ((m, k), (k, n)))
+    np.testing.assert_array_equal(run_poisoned(matmul_on("skinny"), a, b).view("uint8"), a @ b)
 
 
 @gpu
@@ -83,7 +95,7 @@ def test_a_gate_on_two_distant_qubits_and_its_gradient(subscripts, sizes):
 
 
 @gpu
-@pytest.mark.parametrize("dtype", ["bfloat16", "complex64"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "complex64", "int8"])
 def test_a_split_sum_is_scaled_once(dtype):
     check_gemm("skinny", (2, 5, 30_000), (2, 30_000, 7), dtype, "CN")
 

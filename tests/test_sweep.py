@@ -85,7 +85,12 @@ def test_a_record_from_a_gpu_is_judged_by_the_present_rules(capsys, monkeypatch,
 
 
 def test_every_kernel_that_takes_a_problem_is_a_candidate(target):
-    assert sweep.kernels_for(Workload(None, "int32", 8, 8, 8, 99)) == ["tiny", "simt", "naive"]
+    assert sweep.kernels_for(Workload(None, "int32", 8, 8, 8, 99)) == [
+        "skinny",
+        "tiny",
+        "simt",
+        "naive",
+    ]
     large = Workload(None, "float16", 4096, 4096, 4096)
     assert sweep.kernels_for(large) == ["hopper", "cublas", "simt"]
 

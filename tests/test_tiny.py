@@ -9,7 +9,7 @@ from jax_gemm.implementations import tiny, tiny_tiling
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("side", range(2, 33))
+@pytest.mark.parametrize("side", range(2, 65))
 def test_every_square_size(side):
     """The prime batch ends in a partial run, and takes in runs that start inside a chunk."""
     for dtype in (FLOATS[side % 2], FLOATS[2 + side % 4]):
@@ -19,7 +19,9 @@ def test_every_square_size(side):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
 @pytest.mark.parametrize("transposed", ["a", "b", "ab"])
-@pytest.mark.parametrize(("m", "n", "k"), [(3, 5, 7), (16, 8, 32), (27, 30, 18)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(3, 5, 7), (16, 8, 32), (27, 30, 18), (50, 37, 61), (65, 63, 64)]
+)
 def test_transposed_operands(dtype, transposed, m, n, k):
     check_matmul("tiny", (211, m, k), (211, k, n), dtype, transposed)
 
@@ -34,7 +36,7 @@ def test_batch_on_any_axis_or_one_operand(dtype, subscripts):
 
 
 @pytest.mark.parametrize("order", range(8))
-@pytest.mark.parametrize(("m", "n", "k"), [(17, 31, 9), (32, 18, 30)])
+@pytest.mark.parametrize(("m", "n", "k"), [(17, 31, 9), (32, 18, 30), (41, 56, 38)])
 @pytest.mark.parametrize(
     "dtype",
     [
@@ -57,5 +59,5 @@ def test_large_register_tiles_which_other_gpus_take(monkeypatch, dtype):
     monkeypatch.setattr(
         tiny, "best_tiling", lambda problem, _: tiny_tiling.best_tiling(problem, TARGETS["sm_86"])
     )
-    for m, n, k in [(32, 32, 32), (29, 18, 23)]:
+    for m, n, k in [(32, 32, 32), (29, 18, 23), (43, 35, 40)]:
         check_matmul("tiny", (53, m, k), (53, k, n), dtype)

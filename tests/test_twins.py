@@ -194,9 +194,21 @@ def test_a_preset_rounds_the_operands_as_it_says():
     assert matmul_on("host", precision="F32_F32_F32")(a, b) == 257
 
 
-def test_a_dot_algorithm_goes_to_xla():
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, **options: jax_gemm.matmul(x, x, **options),
+        lambda x, **options: jax_gemm.dot_general(x, x, MATRICES, **options),
+        lambda x, **options: jax_gemm.einsum("ij,jk", x, x, **options),
+        lambda x, **options: jax_gemm.gemm(x, x, alpha=2, **options),
+        lambda x, **options: jax_gemm.gram(x, **options),
+        lambda x, **options: jax_gemm.gather_matmul(x[None], x, [0, 0], **options),
+        lambda x, **options: jax_gemm.ragged_dot(x, x[None], [2], **options),
+    ],
+)
+def test_a_dot_algorithm_goes_to_xla(target, product):
     algorithm = lax.DotAlgorithm("bfloat16", "bfloat16", "float32")
-    text = lowered_text(matmul_on(None, precision=algorithm), spec("float32", 2, 2), X)
+    text = lowered_text(functools.partial(product, precision=algorithm), spec("float32", 2, 2))
     assert "dot_general" in operations(text)
 
 

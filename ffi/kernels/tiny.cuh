@@ -1,9 +1,9 @@
-// Huge batches of matrices up to 32x32. A block copies a run of whole matrices to shared memory,
+// Huge batches of matrices up to 64x64. A block copies a run of whole matrices to shared memory,
 // multiplies them there and copies the results out, so that global memory sees only long, aligned
 // accesses. The other blocks on the multiprocessor keep memory busy meanwhile.
 //
 // Config: In, Out, kM, kN, kK, kThreads, kResidentBlocks, kMatrices (a run), kTensorCores, Tiles,
-// the layouts A, B and C, and what Epilogue asks for.
+// kIndexed, the layouts A, B and C, and what Epilogue asks for.
 #pragma once
 
 #include "common/batch.cuh"

@@ -81,8 +81,8 @@ class Harness:
             self._types = _operand_types(operation)
             result = jax.eval_shape(operation.plain, *self._types)
         make_operands = jax.jit(functools.partial(_random_operands, operation))
-        self._make_operands = _compiled(make_operands, *_pool_types(workload), 0)
-        self._sample = _compiled(jax.jit(operation.sample), result, *self._types)
+        self._make_operands = _compiled(make_operands, *_pool_types(workload), 0, tuned=False)
+        self._sample = _compiled(jax.jit(operation.sample), result, *self._types, tuned=False)
 
     def ours(self, implementation: str | None) -> Function:
         return _compiled(_jitted(self._operation, implementation), *self._types)
@@ -103,7 +103,7 @@ class Harness:
         return self._operation.check(ran, *jax.device_get(sample))
 
     def calls(self, functions: Sequence[Function]) -> list[timing.Call]:
-        """To run with x64 on. Each cycles through enough operands that none stays in L2."""
+        """To run with x64 on. Each cycles through operands, to keep them out of L2."""
         set_count = min(math.ceil(_CYCLED_BYTES / self.workload.bytes), 8)
         operand_sets = [*map(self.operands, range(set_count))]
 
@@ -122,6 +122,6 @@ class Harness:
         return [*map(cycling, functions)]
 
 
-def _compiled(jitted: Any, *arguments: Any) -> Any:
+def _compiled(jitted: Any, *arguments: Any, tuned: bool = True) -> Any:
     with jax.enable_x64(True):
-        return jitted.lower(*arguments).compile()
+        return jitted.lower(*arguments).compile(None if tuned else {"xla_gpu_autotune_level": 0})

@@ -17,7 +17,7 @@ _LONGEST_ROUND_SECONDS = 0.03  # slower calls are repeated less often
 
 Call = Callable[[], Any]  # returns what jax.block_until_ready can wait for
 
-# Held to compile a product of XLA's, which it tunes by timing: two at once would disturb each other.
+# Held to compile a product of XLA's, which it tunes by timing. Two would disturb each other.
 TUNING = threading.Lock()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from jax_gemm.bench import programs
 from jax_gemm.elements import ELEMENTS
 
-_SHORT_NAMES = {
+SHORT_NAMES = {
     "float16": "f16",
     "bfloat16": "bf16",
     "float32": "f32",
@@ -44,7 +44,7 @@ class Workload:
         parts = [
             None if self.operation == "matmul" else self.operation,
             "real by" if self.real_a else None,
-            _SHORT_NAMES.get(self.dtype, self.dtype),
+            SHORT_NAMES.get(self.dtype, self.dtype),
             self.precision,
             f"{count} of" if self.batch > 1 else None,
             f"{self.m}x{self.n}" + (f"x{self.k}" if self.k else ""),
@@ -117,6 +117,7 @@ def _gram(dtype: str, rows: int, k: int, precision: str | None = None, batch: in
     return Workload(None, dtype, rows, rows, k, batch, precision, operation="gram")
 
 
+_LARGER_SIDES = (33, 36, 40, 43, 48, 50, 56, 57, 63, 64)
 _OBLONG = [(2, 32, 2), (32, 2, 32), (32, 32, 2), (2, 2, 32), (3, 17, 29), (27, 6, 11), (13, 30, 20)]
 
 _DENSE = [
@@ -141,8 +142,8 @@ FAMILIES: dict[str, Sequence[Workload | programs.Program]] = {
     ],
     "tiny-sizes": [
         _sweep(dtype, *sides)
-        for dtype in _SHORT_NAMES
-        for sides in [*((side,) * 3 for side in range(2, 33)), *_OBLONG]
+        for dtype in SHORT_NAMES
+        for sides in [*((side,) * 3 for side in (*range(2, 33), *_LARGER_SIDES)), *_OBLONG]
     ],
     "dense": _DENSE,
     "odd": [

@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Iterable
 
+from jax_gemm.implementations.integers import ceil_div
 from jax_gemm.plan import Pointer, Pointers
-from jax_gemm.problem import BUFFERS, Axis, Problem, ceil_div
+from jax_gemm.problem import BUFFERS, Axis, Problem
 
 # Kernels count rows, columns and k in 32 bits, and a tile may overhang the edge.
 MAX_EXTENT = 2**31 - 1024

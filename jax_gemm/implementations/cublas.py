@@ -4,10 +4,11 @@ import math
 
 from jax_gemm.device import Device, gpu_refusal
 from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS, is_exact
-from jax_gemm.implementations import xla_speed
+from jax_gemm.implementations import estimates, xla_indexing
 from jax_gemm.implementations.cublas_blocks import lower_triangle
 from jax_gemm.implementations.cublas_layout import needs_tables, stage
 from jax_gemm.implementations.cublas_steps import Steps
+from jax_gemm.implementations.estimates import Work
 from jax_gemm.plan import BlasSteps, Plan
 from jax_gemm.problem import BUFFERS, Problem
 
@@ -39,24 +40,24 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return None
 
 
+def work(problem: Problem, device: Device) -> list[Work]:
+    staged, repacks = stage(problem)
+    sizes = staged.pairs, staged.m.size, staged.n.size
+    kind = estimates.arithmetic_of(problem)
+    if not is_exact(problem.dtype) and min(*sizes[1:], staged.k_size) == 1:
+        kind = "outer product" if staged.k_size == 1 else "vector"
+    product = Work(f"cublas {kind}", estimates.tiled_loads(staged, device, sizes))
+    narrowing = [estimates.copy(problem.outputs, 4, transposes=False)] * is_exact(problem.dtype)
+    return [*estimates.copies(staged, repacks), product, *narrowing]
+
+
 def advantage(problem: Problem, device: Device) -> str | None:
     staged, repacks = stage(problem)
-    if is_exact(problem.dtype):
-        return _integer_advantage(staged, device)
-    if repacks:
+    if is_exact(problem.dtype) or repacks:
         return None
     if problem.gram:
         return _gram_advantage(staged, device)
     return _indexing_advantage(staged) if problem.indexing else _scaling_advantage(staged)
-
-
-def _integer_advantage(problem: Problem, device: Device) -> str | None:
-    # Slow enough to hold on any GPU: the tensor cores' time is small beside the passes around them.
-    seconds = 8 * xla_speed.LAUNCH_SECONDS + problem.bytes / 0.2e12
-    fills_tiles = min(problem.m.size, problem.n.size) >= 128
-    if fills_tiles and xla_speed.is_slower_than(seconds, problem, device):
-        return "XLA does not use the tensor cores for these integer types"
-    return None
 
 
 def _gram_advantage(problem: Problem, device: Device) -> str | None:
@@ -69,11 +70,11 @@ def _gram_advantage(problem: Problem, device: Device) -> str | None:
 
 def _indexing_advantage(problem: Problem) -> str | None:
     m, n, k = problem.m.size, problem.n.size, problem.k_size
-    a_bytes, b_bytes, c_bytes = xla_speed.matrix_bytes(problem)
+    a_bytes, b_bytes, c_bytes = problem.matrix_bytes
     copies_matter = problem.pairs > 1 and a_bytes + b_bytes >= max(8192, c_bytes / 2)
     # XLA can pad unaligned rows as it gathers them.
     aligned = max(m, n) < 64 or math.gcd(n, k) * problem.element_bytes("a") % 16 == 0
-    if copies_matter and aligned and not xla_speed.joins_pairs(problem):
+    if copies_matter and aligned and not xla_indexing.joins_pairs(problem):
         return "XLA would first copy the chosen matrices"
     return None
 

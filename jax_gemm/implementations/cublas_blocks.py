@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_gemm.device import Device
-from jax_gemm.problem import Buffer, Problem, ceil_div, round_up
+from jax_gemm.implementations.integers import ceil_div, round_up
+from jax_gemm.problem import Buffer, Problem
 
 _MOST_BANDS = 8
 # In a Gram product, what each band must save to be worth its call, by the bytes of an element.

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from jax_gemm.elements import is_exact
 from jax_gemm.implementations import staging
+from jax_gemm.implementations.integers import round_up
 from jax_gemm.plan import Repack
-from jax_gemm.problem import Buffer, Problem, round_up
+from jax_gemm.problem import Buffer, Problem
 
 _ALIGNMENT_BYTES = 16
 

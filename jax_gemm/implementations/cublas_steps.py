@@ -13,6 +13,7 @@ from jax_gemm.elements import is_exact
 from jax_gemm.implementations import arguments
 from jax_gemm.implementations.cublas_blocks import Block, bands, lower_triangle
 from jax_gemm.implementations.cublas_layout import lines_of, needs_tables, padded_k
+from jax_gemm.implementations.integers import ceil_div, round_up
 from jax_gemm.implementations.source import kernel_source
 from jax_gemm.plan import (
     BlasCall,
@@ -22,7 +23,7 @@ from jax_gemm.plan import (
     Pointers,
     Words,
 )
-from jax_gemm.problem import BUFFERS, Buffer, Problem, ceil_div, round_up
+from jax_gemm.problem import BUFFERS, Buffer, Problem
 
 _THREADS = 256
 _SCRATCH_ALIGNMENT_BYTES = 256

@@ -25,10 +25,6 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return arguments.extent_refusal(problem, _TILE_SIDE)
 
 
-def advantage(problem: Problem, device: Device) -> str | None:
-    return None
-
-
 def _is_usable(problem: Problem, buffer: Buffer) -> bool:
     return any(staging.leading_dimension(problem, buffer, k_major) for k_major in (True, False))
 

@@ -82,18 +82,19 @@ def _expression(epilogue: Epilogue, step: Step) -> str:
     if step.operation == "operand":
         return f"static_cast<{value}>(widen(read(Number<{step.number:d}>{{}})))"
     if step.operation == "constant":
-        return _constant(value, step.number)
+        return _constant(value, step)
     inputs = [f"v{number}" for number in step.inputs]
-    if step.recipe.jumps or (step.operation, step.dtype) == ("convert", "bool"):
+    if step.definition.jumps or (step.operation, step.dtype) == ("convert", "bool"):
         types = (ELEMENTS[epilogue.steps[number].dtype].kernel_type for number in step.inputs)
         inputs = [f"rounded_to<{x}>({name})" for x, name in zip(types, inputs, strict=True)]
-    return step.recipe.code.format(*inputs, value=value, stored=ELEMENTS[step.dtype].kernel_type)
+    return step.definition.code.format(
+        *inputs, value=value, stored=ELEMENTS[step.dtype].kernel_type
+    )
 
 
-def _constant(value: str, bits: int) -> str:
-    if bits == 0:
+def _constant(value: str, step: Step) -> str:
+    if step.number == 0:
         return "{}"
     if value == "float":
-        (number,) = struct.unpack("d", struct.pack("Q", bits))
-        return f"__uint_as_float({struct.unpack('I', struct.pack('f', number))[0]:#x}u)"
-    return f"static_cast<{value}>(__longlong_as_double({bits:#x}ull))"
+        return f"__uint_as_float({struct.unpack('I', struct.pack('f', step.value))[0]:#x}u)"
+    return f"static_cast<{value}>(__longlong_as_double({step.number:#x}ull))"

@@ -18,10 +18,6 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return None if problem.dtype == "float16" else f"it takes float16 operands, not {problem.dtype}"
 
 
-def advantage(problem: Problem, device: Device) -> str | None:
-    return None
-
-
 def plan(problem: Problem, device: Device) -> Plan:
     problem = problem.with_row_major_result()
     tile = simt.best_tile(problem, device, TILES)

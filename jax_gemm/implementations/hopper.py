@@ -3,14 +3,22 @@
 from jax_gemm.device import Device
 from jax_gemm.elements import BYTE_TYPES, ELEMENTS, HALF_FLOATS
 from jax_gemm.epilogue import Epilogue
-from jax_gemm.implementations import arguments, hopper_loop, partial_sums, staging, xla_speed
+from jax_gemm.implementations import (
+    arguments,
+    estimates,
+    hopper_loop,
+    partial_sums,
+    xla_indexing,
+)
 from jax_gemm.implementations import hopper_layout as layout
+from jax_gemm.implementations.estimates import Work
 from jax_gemm.implementations.hopper_tiling import BOX_SIDE, WARP_ROWS, Tiling, best_tiling
+from jax_gemm.implementations.integers import ceil_div
 from jax_gemm.implementations.source import kernel_source
 from jax_gemm.plan import Launch, Passes, Plan, Words
-from jax_gemm.problem import BUFFERS, Problem, ceil_div
+from jax_gemm.problem import BUFFERS, Problem
 
-_REPACKED_BYTES_A_SECOND = 0.5e12
+_COOL_CYCLES = 300_000
 # Into its own product, as alpha, beta, a bias or a ReLU.
 _FOLDED_BY_XLA = {"add", "sub", "neg", "mul", "div", "max", "convert"}
 
@@ -58,26 +66,45 @@ def reads_in_place(problem: Problem, device: Device) -> bool:
     return refusal(problem, device) is None and not layout.stage(problem)[1]
 
 
+def ties_with_cublas(problem: Problem) -> bool:
+    """On aligned 16-bit floats the two differ by less than their estimates err."""
+    staged, repacks = layout.stage(problem)
+    is_aligned = not repacks and layout.has_aligned_result(staged)
+    is_large = min(staged.m.size, staged.n.size, staged.k_size) > BOX_SIDE
+    return problem.dtype in HALF_FLOATS and is_aligned and is_large
+
+
+def work(problem: Problem, device: Device) -> list[Work]:
+    staged, repacks = layout.stage(problem)
+    tiling = best_tiling(staged, device, layout.has_aligned_result(staged))
+    waves, is_odd = ceil_div(tiling.cluster_tiles, tiling.clusters), not tiling.aligned_result
+    loads = {
+        "cycles": tiling.cycles,
+        "cycles at the power limit": max(0, tiling.cycles - _COOL_CYCLES),
+        "bytes": staged.bytes,
+        "waves": waves,
+        "steps": waves * tiling.k_blocks,
+        "odd written bytes": is_odd * staged.buffer_bytes("c"),
+        "odd rows": is_odd * waves * tiling.tile_m,
+    }
+    added = estimates.partial_sums(staged, tiling.splits)
+    return [*estimates.copies(staged, repacks), Work("hopper", loads), *added]
+
+
 def advantage(problem: Problem, device: Device) -> str | None:
     if problem.grouping:
         return _ragged_advantage(problem)
-    if problem.indexing and problem.dtype in HALF_FLOATS:
+    if problem.dtype in BYTE_TYPES:
+        return _indexed_integer_advantage(problem, device) if problem.indexing else None
+    if problem.indexing:
         return _indexed_advantage(problem)
-    if problem.gram and problem.dtype not in BYTE_TYPES:
+    if problem.gram:
         return _gram_advantage(problem)
-    if problem.dtype in HALF_FLOATS:
-        return (
-            _unaligned_advantage(problem)
-            or _addend_advantage(problem)
-            or _few_rows_advantage(problem)
-        )
-    staged, repacks = layout.stage(problem)
-    tiling = best_tiling(staged, device, layout.has_aligned_result(staged))
-    copied = staging.copied_bytes(staged, repacks)
-    seconds = (
-        xla_speed.LAUNCH_SECONDS * (1 + len(repacks)) + tiling.cycles / hopper_loop.CYCLES_A_SECOND
-    )
-    if xla_speed.is_slower_than(seconds + copied / _REPACKED_BYTES_A_SECOND, problem, device):
+    return _addend_advantage(problem) or _few_rows_advantage(problem)
+
+
+def _indexed_integer_advantage(problem: Problem, device: Device) -> str | None:
+    if xla_indexing.is_slower_than(estimates.seconds(work(problem, device)), problem, device):
         return "XLA does not use the tensor cores for these integer types"
     return None
 
@@ -101,13 +128,13 @@ def _ragged_advantage(problem: Problem) -> str | None:
 
 
 def _indexed_advantage(problem: Problem) -> str | None:
-    a, b, c = xla_speed.matrix_bytes(problem)
+    a, b, c = problem.matrix_bytes
     fills_boxes = min(a, b) >= 2048 or max(a, b) >= 16384
     if problem.sums_pairs:  # each tile is one block's, however many pairs it has
         tiles = arguments.tile_count(problem, BOX_SIDE, BOX_SIDE)
         wins = tiles >= 32 and c >= 2048
     else:
-        wins = xla_speed.gathers(problem) and fills_boxes and a + b >= c / 2
+        wins = xla_indexing.gathers(problem) and fills_boxes and a + b >= c / 2
     if wins and problem.pairs * (a + b) >= 2 << 20 and not layout.stage(problem)[1]:
         return "XLA would first copy the chosen matrices"
     return None
@@ -121,6 +148,7 @@ def _gram_advantage(problem: Problem) -> str | None:
 
 
 def _few_rows_advantage(problem: Problem) -> str | None:
+    """A steady win, but too small for the estimates to tell."""
     few, many = sorted((problem.m.size, problem.n.size))
     is_large = min(many, problem.k_size) >= 2048 and many * problem.k_size >= 2**25
     if 32 < few <= 64 and is_large and not problem.batch and not layout.stage(problem)[1]:
@@ -137,23 +165,6 @@ def _addend_advantage(problem: Problem) -> str | None:
     )
     if keeps_addend and fills_the_gpu and not layout.stage(problem)[1]:
         return "XLA would scale and add in another pass over the result"
-    return None
-
-
-def _unaligned_advantage(problem: Problem) -> str | None:
-    """On aligned rows XLA is as fast as we are, and can fuse. On others it cannot use TMA."""
-    staged, repacks = layout.stage(problem)
-    m, n, k = staged.m.size, staged.n.size, staged.k_size
-    outputs = staged.batch_size * m * n
-    # Padding must be a small part of the work, and the tiles must fill the GPU if K is long.
-    large = min(m, n) >= 256 and k >= 128 and outputs * k >= 2**27
-    if not large or (outputs < 2**20 and k > 8 * min(m, n)) or staged.position("c") in repacks:
-        return None
-    unaligned = [repack.line_length for repack in repacks.values() if repack.line_length % 8]
-    if len(unaligned) == 2 or any(length % 2 for length in unaligned):
-        return "XLA is well below the hardware limit on operands with unaligned rows"
-    if n % 2 and k <= 1024:
-        return "XLA is slower to store a result with unaligned rows"
     return None
 
 

@@ -12,7 +12,6 @@ from jax_gemm.problem import Buffer
 
 CAPABILITY = 90  # exactly: later architectures dropped wgmma
 ARCHITECTURE = "sm_90a"
-CYCLES_A_SECOND = 1.7e9
 _THREADS = 3 * 128
 
 

@@ -9,7 +9,8 @@ from jax_gemm.device import Device
 from jax_gemm.elements import ELEMENTS, is_exact
 from jax_gemm.implementations import hopper_layout as layout
 from jax_gemm.implementations import partial_sums
-from jax_gemm.problem import Axis, Buffer, Problem, ceil_div, round_up
+from jax_gemm.implementations.integers import ceil_div, round_up
+from jax_gemm.problem import Axis, Buffer, Problem
 
 BOX_SIDE = 64
 WARP_ROWS = 16
@@ -123,7 +124,11 @@ class Tiling:
 
     @property
     def clusters(self) -> int:
-        return min(self.cluster_tiles, max(1, self.device.multiprocessors // self.cluster))
+        """The fewest that need no more waves: more would only contend for L2 and for power."""
+        most = min(self.cluster_tiles, max(1, self.device.multiprocessors // self.cluster))
+        if self.problem.grouping or self.problem.sums_pairs:  # whose work is uneven
+            return most
+        return ceil_div(self.cluster_tiles, ceil_div(self.cluster_tiles, most))
 
     @property
     def k_blocks(self) -> int:

@@ -9,10 +9,6 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return "it runs on the CPU, and this product is on a GPU" if device.is_gpu else None
 
 
-def advantage(problem: Problem, device: Device) -> str | None:
-    return None
-
-
 def plan(problem: Problem, device: Device) -> Plan:
     kept, summed = problem.loop_nest()
     extras = HostExtras.SCALING if problem.scaling else HostExtras.NONE

@@ -2,9 +2,11 @@
 
 from jax_gemm.device import Device, gpu_refusal
 from jax_gemm.implementations import arguments
+from jax_gemm.implementations.estimates import Work
+from jax_gemm.implementations.integers import ceil_div
 from jax_gemm.implementations.source import kernel_source
 from jax_gemm.plan import MAX_BLOCKS, Kernel, Launch, Plan, Words
-from jax_gemm.problem import Problem, ceil_div, total_size
+from jax_gemm.problem import Problem, total_size
 
 _THREADS = 256
 
@@ -15,8 +17,20 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return gpu_refusal(device)
 
 
-def advantage(problem: Problem, device: Device) -> str | None:
-    return None
+def work(problem: Problem, device: Device) -> list[Work]:
+    kept, k, size = problem.loop_nest()[0], problem.k_size, problem.element_bytes("a")
+    inner, products = kept[-1], problem.outputs * k
+    cache_lines = min(32, inner.size) * min(1, max(inner.a, inner.b) * size / 128)  # of a warp
+    loads = {
+        "bytes": problem.bytes,
+        "divisions": problem.outputs * len(kept),
+        "products": products,
+        "multiplied bytes": products * size,
+        "strided products": products * cache_lines,
+        "products of short rows": products * min(128, k * size) / inner.size,
+        "steps": k,
+    }
+    return [Work("naive", loads)]
 
 
 def plan(problem: Problem, device: Device) -> Plan:

@@ -5,16 +5,21 @@ import dataclasses
 from jax_gemm.device import Device
 from jax_gemm.elements import HALF_FLOATS
 from jax_gemm.implementations import arguments
+from jax_gemm.implementations.integers import ceil_div, power_of_two_at_most
 from jax_gemm.implementations.source import kernel_source
 from jax_gemm.plan import Kernel, Launch, Passes, Pointer, Words
-from jax_gemm.problem import Problem, ceil_div, power_of_two_at_most
+from jax_gemm.problem import Problem
 
 _THREADS = 256
+_SUM_TYPES = {
+    **dict.fromkeys(HALF_FLOATS, "float32"),
+    **dict.fromkeys(("int8", "uint8", "int16", "uint16"), "int32"),
+}
 
 
 def unrounded(problem: Problem) -> Problem:
     """The problem that has a partial result as its result."""
-    wide = "float32" if problem.dtype in HALF_FLOATS else problem.dtype
+    wide = _SUM_TYPES.get(problem.dtype, problem.dtype)
     return dataclasses.replace(problem, out_dtype=wide, scaling=None, epilogue=None)
 
 

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from jax_gemm.device import Device, gpu_refusal
 from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, is_exact
-from jax_gemm.implementations import arguments, xla_speed
+from jax_gemm.implementations import arguments, estimates, xla_indexing
+from jax_gemm.implementations.estimates import Work
+from jax_gemm.implementations.integers import ceil_div, round_up
 from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.plan import Kernel, Launch, Plan, Words
-from jax_gemm.problem import UNIT_AXIS, Axis, Buffer, Problem, ceil_div, round_up, total_size
+from jax_gemm.problem import UNIT_AXIS, Axis, Buffer, Problem, total_size
 
 
 class Tile(NamedTuple):
@@ -44,10 +46,9 @@ TILES = {
     16: (Tile(64, 64, 8, 4, 4, 1, 1.0), Tile(32, 32, 8, 2, 2, 2, 0.77)),
 }
 
-# On Hopper: the multiplications each second of a multiprocessor on the best tile, the wait for
-# a tile from memory, and the time to sort the indices of a sum over pairs.
-_RATES = {"float64": 83e9, "complex64": 48e9, "complex128": 22e9, "int64": 26e9, "uint64": 26e9}
-_FLOAT_RATE, _INTEGER_RATE = 190e9, 118e9
+# On Hopper: the float32 multiplications each second of a multiprocessor on the best tile, the
+# wait for a tile from memory, and the time to sort the indices of a sum over pairs.
+_RATE = 190e9
 _FETCH_SECONDS = 0.5e-6
 _SORT_SECONDS = 80e-6
 
@@ -60,21 +61,41 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return gpu_refusal(device) or arguments.extent_refusal(problem, 32)
 
 
+def work(problem: Problem, device: Device) -> list[Work]:
+    problem = problem.with_row_major_result()
+    tile = plain_tile(problem, device)
+    tiles = arguments.tile_count(problem, tile.m, tile.n)
+    waves = ceil_div(tiles, tile.resident_blocks * device.multiprocessors)
+    loads = {
+        "bytes": problem.bytes,
+        "products": _padded_products(problem, device, tile) * estimates.effort(problem),
+        "steps": waves * ceil_div(problem.k_size, tile.k),
+        "waves": waves,
+        "padded outputs": tiles * tile.m * tile.n,
+        "odd outputs": problem.outputs * (problem.n.size % 2),
+    }
+    return [Work("simt", loads)]
+
+
 def advantage(problem: Problem, device: Device) -> str | None:
     if problem.grouping:
-        is_faster = _seconds(problem, device) < xla_speed.ragged_seconds(problem, device)
+        is_faster = _indexed_seconds(problem, device) < xla_indexing.ragged_seconds(problem, device)
         return "XLA has no product for ragged groups" if is_faster else None
-    if not xla_speed.is_slower_than(_seconds(problem, device), problem, device):
+    if not (
+        problem.indexing
+        and xla_indexing.is_slower_than(_indexed_seconds(problem, device), problem, device)
+    ):
         return None
     if is_exact(problem.dtype):
         return "XLA is far below the hardware limit on integers"
     return "XLA would hold and then scatter the product of every pair"
 
 
-def _seconds(problem: Problem, device: Device) -> float:
+def _indexed_seconds(problem: Problem, device: Device) -> float:
+    """With indices or groups."""
     problem = problem.with_row_major_result()
     tile = plain_tile(problem, device)
-    rate = _RATES.get(problem.dtype, _INTEGER_RATE if is_exact(problem.dtype) else _FLOAT_RATE)
+    rate = _RATE / estimates.effort(problem)
     at_once = tile.resident_blocks * device.multiprocessors
     waves = ceil_div(arguments.tile_count(problem, tile.m, tile.n), at_once)
     run, longer_run, sorting = problem.pairs / problem.batch_size, 0.0, 0.0
@@ -82,7 +103,7 @@ def _seconds(problem: Problem, device: Device) -> float:
         longer_run, sorting = 3 * math.sqrt(run), _SORT_SECONDS  # for random indices
     fetches = (waves * run + longer_run) * (ceil_div(_depth(problem), tile.k) + 1)
     working = max(_padded_products(problem, device, tile) / rate, fetches * _FETCH_SECONDS)
-    return xla_speed.LAUNCH_SECONDS + sorting + working
+    return xla_indexing.LAUNCH_SECONDS + sorting + working
 
 
 def plan(problem: Problem, device: Device) -> Plan:

@@ -1,8 +1,19 @@
 """Products with a few rows or columns, at the speed of memory."""
 
+import operator
+
 from jax_gemm.device import Device, gpu_refusal
-from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, FLOATS, HALF_FLOATS, REAL_PARTS
-from jax_gemm.implementations import arguments, hopper, occupancy, partial_sums, xla_speed
+from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, REAL_PARTS
+from jax_gemm.implementations import (
+    arguments,
+    estimates,
+    hopper,
+    occupancy,
+    partial_sums,
+    xla_indexing,
+)
+from jax_gemm.implementations.estimates import Work
+from jax_gemm.implementations.integers import ceil_div
 from jax_gemm.implementations.skinny_box import ROLES_OF, Box
 from jax_gemm.implementations.skinny_threads import Division, divide
 from jax_gemm.implementations.skinny_tile import (
@@ -18,7 +29,7 @@ from jax_gemm.implementations.skinny_tile import (
 )
 from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.plan import Kernel, Launch, Plan, Pointer, Words
-from jax_gemm.problem import UNIT_AXIS, Problem, ceil_div, total_size
+from jax_gemm.problem import BUFFERS, UNIT_AXIS, Problem, total_size
 
 MAX_ROWS = 256
 _STAGES = 3
@@ -29,8 +40,6 @@ _WAVE_BLOCKS = 3
 def refusal(problem: Problem, device: Device) -> str | None:
     if cause := gpu_refusal(device):
         return cause
-    if problem.dtype not in FLOATS:
-        return f"it takes real and complex floats, not {problem.dtype}"
     if problem.sums_pairs:
         return "it does not sum pairs"
     problem = with_few_rows(problem)
@@ -66,24 +75,43 @@ def suits(problem: Problem, device: Device) -> bool:
     return m <= 32 and problem.real_products * (2 if is_double else 1) <= 6 * problem.streamed_bytes
 
 
+def work(problem: Problem, device: Device) -> list[Work]:
+    problem = with_few_rows(problem)
+    tile = tile_of(problem, device)
+    splits, (m, n, k) = _splits(tile, device), (role.size for role in tile.roles)
+    blocks, steps = tile.count * splits, ceil_div(tile.steps, splits)
+    sizes = [problem.element_bytes(buffer) for buffer in BUFFERS]
+    vectors = [Box(tile, x).vectors(CHUNK_BYTES // problem.element_bytes(x))[0] for x in BUFFERS]
+    # Of one block.
+    elements = (m * k * steps, n * k * steps, m * n)
+    pieces = [count / vector for count, vector in zip(elements, vectors, strict=True)]
+    waited_for = sum(pieces[at] for at in (0, 1) if vectors[at] * sizes[at] < 4)
+    products = m * n * k * steps * (0.1 if tile.tensor_cores else estimates.effort(problem))
+    waves = ceil_div(blocks, _WAVE_BLOCKS * device.multiprocessors)
+    loads = {
+        "bytes": problem.bytes,
+        "moved bytes": blocks * sum(map(operator.mul, elements, sizes)),
+        "pieces": blocks * sum(pieces),
+        "stored pieces": blocks * pieces[2],
+        "loaded elements": blocks * sum(elements[:2]),
+        "outputs": blocks * elements[2],
+        "blocks": blocks,
+        "steps": waves * steps,
+        "products": ceil_div(blocks, device.multiprocessors) * products,
+        "pieces of one block": waves * sum(pieces),
+        "narrow pieces": waves * waited_for,
+        "bool products": (problem.dtype == "bool")
+        * ceil_div(blocks, device.multiprocessors)
+        * products,
+    }
+    return [Work("skinny", loads), *estimates.partial_sums(problem, splits)]
+
+
 def advantage(problem: Problem, device: Device) -> str | None:
-    m, n, k = _sizes(problem)
-    if problem.indexing:
-        copied = problem.pairs * n * k * problem.element_bytes("b")
-        wins = xla_speed.gathers(problem) and copied >= 2 << 20
-        return "XLA would first copy the chosen matrices" if wins else None
-    # XLA runs a product with a vector at the speed of memory, fused with its neighbours.
-    if min(m, k) == 1 or problem.bytes < 2 << 20:
-        return None
-    if max(len(rows_of(problem)), len(columns_of(problem)), len(problem.k)) > 1:
-        return "XLA would transpose the large array" if device.is_measured or m * k <= 64 else None
-    is_narrow = min(n, k) <= 32
-    if is_narrow and problem.dtype in REAL_PARTS and (device.is_measured or m * min(n, k) <= 16):
-        return "XLA runs narrow complex products well below the speed of memory"
-    is_slow_long_sum = k > n and (problem.highest or problem.dtype in HALF_FLOATS)
-    if device.is_measured and max(m, min(n, k)) <= (16 if is_slow_long_sum else 4):
-        return "XLA's tiles are far wider than this product"
-    return None
+    _, n, k = _sizes(problem)
+    copied = problem.pairs * n * k * problem.element_bytes("b")
+    wins = xla_indexing.gathers(problem) and copied >= 2 << 20 and suits(problem, device)
+    return "XLA would first copy the chosen matrices" if wins else None
 
 
 def plan(problem: Problem, device: Device) -> Plan:

@@ -9,13 +9,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jax_gemm.elements import CHUNK_BYTES
+from jax_gemm.implementations.integers import round_up
 from jax_gemm.implementations.skinny_tile import Span, Tile, sum_bytes
 from jax_gemm.implementations.source import Fields
-from jax_gemm.problem import (
-    UNIT_AXIS,
-    Buffer,
-    round_up,
-)
+from jax_gemm.problem import UNIT_AXIS, Buffer
 
 _NO_LIMIT = -1
 _BOX_ALIGNMENT_BYTES = 128
@@ -45,7 +42,8 @@ class Box:
     def held_bytes(self) -> int:
         """Of an element in shared memory."""
         problem = self.tile.problem
-        return sum_bytes(problem) if self.buffer == "c" else problem.element_bytes(self.buffer)
+        holds_sums = self.buffer == "c" and problem.out_dtype != "bool"
+        return sum_bytes(problem) if holds_sums else problem.element_bytes(self.buffer)
 
     @functools.cached_property
     def spans(self) -> list[tuple[int, Span]]:
@@ -78,8 +76,11 @@ class Box:
 
     def paddings(self) -> Iterator[Self]:
         yield self
+        # A gap must not cut a chunk of the buffer, whose elements may be narrower than the sums.
+        stored_bytes = self.tile.problem.element_bytes(self.buffer)
+        unit = max(2 * CHUNK_BYTES // self.held_bytes, CHUNK_BYTES // stored_bytes)
         for count, step in enumerate(self._steps[1:-1], start=1):
-            if step * self.held_bytes % (2 * CHUNK_BYTES) == 0:
+            if step % unit == 0:
                 yield dataclasses.replace(self, padded=count)
 
     def walk(self, role: int) -> list[tuple[int, int]]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_gemm.implementations import banks
 from jax_gemm.implementations.banks import WARP
+from jax_gemm.implementations.integers import ceil_div, power_of_two_at_most
 from jax_gemm.implementations.skinny_box import ROLES_OF, Box
 from jax_gemm.implementations.skinny_tile import (
     TENSOR_SIDE,
@@ -19,7 +20,7 @@ from jax_gemm.implementations.skinny_tile import (
     sum_bytes,
 )
 from jax_gemm.implementations.source import Fields
-from jax_gemm.problem import BUFFERS, ceil_div, power_of_two_at_most
+from jax_gemm.problem import BUFFERS
 
 _FRAGMENT_BYTES = 192  # of the operands, that a thread holds at once
 _WAVEFRONT_COST = 3  # in instructions

@@ -10,17 +10,13 @@ from typing import NamedTuple, Self
 
 from jax_gemm.device import Device
 from jax_gemm.elements import HALF_FLOATS
-from jax_gemm.problem import (
-    UNIT_AXIS,
-    Axis,
-    Buffer,
-    Problem,
+from jax_gemm.implementations.integers import (
     ceil_div,
     power_of_two_at_least,
     power_of_two_at_most,
     round_up,
-    total_size,
 )
+from jax_gemm.problem import UNIT_AXIS, Axis, Buffer, Problem, total_size
 
 THREADS = 128
 TENSOR_SIDE = 16

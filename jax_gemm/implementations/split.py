@@ -6,19 +6,25 @@ import math
 
 from jax_gemm.device import Device
 from jax_gemm.elements import ELEMENTS
-from jax_gemm.implementations import arguments, hopper_loop, simt, split_parts, staging, xla_speed
+from jax_gemm.implementations import (
+    arguments,
+    cublas,
+    estimates,
+    hopper_loop,
+    simt,
+    split_parts,
+    staging,
+)
+from jax_gemm.implementations.estimates import Work
 from jax_gemm.implementations.hopper_tiling import BOX_SIDE, CLUSTERS, WARP_ROWS, Tiling
+from jax_gemm.implementations.integers import ceil_div
 from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.implementations.split_parts import Operand, operands_of
 from jax_gemm.plan import Launch, Passes, Plan, Pointer, Pointers, Repack, Words
-from jax_gemm.problem import Axis, Problem, ceil_div
+from jax_gemm.problem import Axis, Problem
 
 _MAX_EXTENT = 2**29
-_MARGIN = 1.12
 _SPARE_BYTES = 64 << 20  # of temporary memory, beyond twice the operands and the result
-_PASSES_SECONDS = 9e-6  # to launch all five
-_CUT_BYTES_A_SECOND = 2.6e12
-_STORED_COLUMN_SECONDS = 16e-9  # of a tile
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -37,38 +43,37 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def suits(problem: Problem, device: Device) -> bool:
-    """Whether it is clearly faster than cuBLAS, which XLA runs too, and takes little memory."""
-    staged, repacks = _stage(problem)
-    copied = staging.copied_bytes(staged, repacks)
-    if copied + sum(split_parts.scratch_bytes(staged)) > 2 * problem.bytes + _SPARE_BYTES:
+    """Whether it takes little memory, and is faster than cuBLAS."""
+    if not (launches := work(problem, device)):
         return False
-    share = 0.65 if problem.gram and not problem.highest else 1  # TF32 can take a triangle too
-    return share * xla_speed.float32_seconds(problem, device) > _MARGIN * _seconds(problem, device)
+    promoted = dataclasses.replace(problem, real=(False, False))
+    return estimates.seconds(launches) < estimates.seconds(cublas.work(promoted, device))
 
 
-def advantage(problem: Problem, device: Device) -> str | None:
-    """Wherever it suits."""
-    if problem.highest:
-        return "XLA does not use the tensor cores at this precision"
-    return "float16 has the digits of XLA's TF32, at twice the rate"
-
-
-def _seconds(problem: Problem, device: Device) -> float:
-    """On the fast route: a fit to Hopper timings."""
-    problem, repacks = _stage(problem)
-    tiling = best_tiling(problem, device, slow=False)
-    operand_bytes = problem.buffer_bytes("a") + (0 if problem.gram else problem.buffer_bytes("b"))
-    moved = operand_bytes * (1 + tiling.parts / 2 + 2 * bool(repacks))
-    waves = ceil_div(tiling.cluster_tiles, tiling.clusters)
-    multiplying = (
-        tiling.cycles / hopper_loop.CYCLES_A_SECOND * (1.5 if _is_careful(tiling) else 1.1)
-    )
-    return (
-        _PASSES_SECONDS
-        + moved / _CUT_BYTES_A_SECOND
-        + multiplying
-        + waves * tiling.tile_n * _STORED_COLUMN_SECONDS
-    )
+def work(problem: Problem, device: Device) -> list[Work]:
+    """On the fast route. There is none if it would take too much memory."""
+    staged, repacks = _stage(problem)
+    scratch_bytes = sum(split_parts.scratch_bytes(staged))
+    if staging.copied_bytes(staged, repacks) + scratch_bytes > 2 * problem.bytes + _SPARE_BYTES:
+        return []
+    tiling = best_tiling(staged, device, slow=False)
+    operands = operands_of(staged)[: 1 if problem.gram else 2]
+    operand_bytes = [staged.buffer_bytes(x.buffer) for x in operands]
+    cut = {
+        "bytes": sum(operand_bytes) * (1 + tiling.parts / 2),
+        "bytes across k": sum(
+            size for size, x in zip(operand_bytes, operands, strict=True) if not x.k_major
+        ),
+        "lines": sum(x.lines * x.matrices for x in operands),
+        "steps": problem.k_size,
+    }
+    product = {
+        "careful cycles" if _is_careful(tiling) else "cycles": tiling.cycles,
+        "written bytes": staged.buffer_bytes("c"),
+        "odd written bytes": staged.buffer_bytes("c") * (staged.n.size % 2),
+        "columns": ceil_div(tiling.cluster_tiles, tiling.clusters) * tiling.tile_n,
+    }
+    return [*estimates.copies(staged, repacks), Work("split cut", cut), Work("split", product)]
 
 
 @functools.lru_cache(maxsize=16)

@@ -10,18 +10,15 @@ from typing import NamedTuple
 from jax_gemm.device import Device
 from jax_gemm.elements import CHUNK_BYTES, ELEMENTS, REAL_PARTS
 from jax_gemm.implementations import arguments, hopper_loop, staging
-from jax_gemm.implementations.source import Fields, configured
-from jax_gemm.plan import Kernel, Launch, Pointer, Pointers, TensorMap, Words
-from jax_gemm.problem import (
-    Axis,
-    Buffer,
-    Problem,
+from jax_gemm.implementations.integers import (
     ceil_div,
     power_of_two_at_least,
     power_of_two_at_most,
     round_up,
-    total_size,
 )
+from jax_gemm.implementations.source import Fields, configured
+from jax_gemm.plan import Kernel, Launch, Pointer, Pointers, TensorMap, Words
+from jax_gemm.problem import Axis, Buffer, Problem, total_size
 
 LINE_BYTES = 16
 _PART_BYTES = 2

@@ -4,8 +4,9 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from jax_gemm.implementations.integers import round_up
 from jax_gemm.plan import Repack
-from jax_gemm.problem import BUFFERS, Axis, Buffer, Problem, merge_axes, round_up, total_size, walk
+from jax_gemm.problem import BUFFERS, Axis, Buffer, Problem, merge_axes, total_size, walk
 
 _ALIGNMENT_BYTES = 16
 _CACHE_LINE_BYTES = 128

@@ -1,35 +1,27 @@
-"""Huge batches of matrices up to 32x32, at the speed of memory."""
+"""Huge batches of matrices up to 64x64, at the speed of memory."""
 
 import dataclasses
 import itertools
 import math
 
 from jax_gemm.device import Device, gpu_refusal
-from jax_gemm.implementations import arguments, xla_speed
+from jax_gemm.elements import HALF_FLOATS
+from jax_gemm.implementations import arguments, estimates, xla_indexing
+from jax_gemm.implementations.estimates import Work
+from jax_gemm.implementations.integers import ceil_div
 from jax_gemm.implementations.source import Fields, kernel_source
-from jax_gemm.implementations.tiny_cost import THREADS, Tiling
+from jax_gemm.implementations.tiny_cost import Tiling
 from jax_gemm.implementations.tiny_runs import runs_of
 from jax_gemm.implementations.tiny_tiling import best_tiling
 from jax_gemm.plan import MAX_BLOCKS, Argument, Kernel, Launch, Plan, Words
-from jax_gemm.problem import BUFFERS, Axis, Problem, ceil_div
+from jax_gemm.problem import BUFFERS, Axis, Problem
 
-MAX_SIDE = 32
+MAX_SIDE = 64
+_CUT_SIDE = 32  # such matrices fit in any GPU's shared memory
 _SPARE_REGISTERS = 20
 
-# On Hopper, XLA comes close to the speed of memory on matrices larger than cubes of this side.
-_WINNING_SIDES = {
-    "float16": 24,
-    "bfloat16": 24,
-    "float32": 21,
-    "float64": 12,
-    "complex64": 24,
-    "complex128": 24,
-    "bool": 4,
-    **dict.fromkeys(("int8", "uint8", "int16", "uint16", "int32", "uint32"), MAX_SIDE),
-}
 
-
-def as_small_matrices(problem: Problem) -> Problem:
+def as_small_matrices(problem: Problem, device: Device) -> Problem:
     """The problem with its innermost rows and columns as the matrix, and a row-major result.
 
     vmap over one operand makes a tall matrix rather than a batch, so that is cut up again.
@@ -37,7 +29,17 @@ def as_small_matrices(problem: Problem) -> Problem:
     if problem.indexing:
         return problem.with_plain_batch().with_row_major_result()
     problem = _innermost(problem)
-    (m_outer, m), (n_outer, n) = _cut(problem.m), _cut(problem.n)
+    small = _with_cut_sides(problem, MAX_SIDE)
+    return small if _fits(small, device) else _with_cut_sides(problem, _CUT_SIDE)
+
+
+def _fits(problem: Problem, device: Device) -> bool:
+    """With room for the most padding that any tiling takes."""
+    return 1.13 * sum(problem.matrix_bytes) <= device.shared_bytes
+
+
+def _with_cut_sides(problem: Problem, longest_whole: int) -> Problem:
+    (m_outer, m), (n_outer, n) = (_cut(axis, longest_whole) for axis in (problem.m, problem.n))
     batch = sorted([*problem.batch, *m_outer, *n_outer], key=lambda axis: -axis.c)
     return dataclasses.replace(problem, batch=tuple(batch), m=m, n=n).with_row_major_result()
 
@@ -46,10 +48,10 @@ def _innermost(problem: Problem) -> Problem:
     return problem.regrouped(problem.axes, preference=lambda axis: (-axis.c,))
 
 
-def _cut(axis: Axis) -> tuple[list[Axis], Axis]:
-    if axis.size <= MAX_SIDE:
+def _cut(axis: Axis, longest_whole: int) -> tuple[list[Axis], Axis]:
+    if axis.size <= longest_whole:
         return [], axis
-    inner = max(size for size in range(1, MAX_SIDE + 1) if axis.size % size == 0)
+    inner = max(size for size in range(1, _CUT_SIDE + 1) if axis.size % size == 0)
     outer = Axis(axis.size // inner, *(inner * stride for stride in axis[1:]))
     return [outer], axis._replace(size=inner)
 
@@ -63,61 +65,56 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return f"it takes matrices up to {MAX_SIDE}x{MAX_SIDE}, and one has a side of {side}"
     if problem.k_size > MAX_SIDE:
         return f"it takes matrices up to {MAX_SIDE}x{MAX_SIDE}, and K is {problem.k_size}"
-    if as_small_matrices(problem).batch_size > MAX_BLOCKS:
+    small = as_small_matrices(problem, device)
+    if not _fits(small, device):
+        return f"its matrices do not fit in the shared memory of {device.name}"
+    if small.batch_size > MAX_BLOCKS:
         return "its batch is larger than a grid"
     return None
 
 
-def advantage(problem: Problem, device: Device) -> str | None:
+def suits(problem: Problem, device: Device) -> bool:
+    """Whether the product is a batch, or one tall matrix whose short side stays whole."""
     if problem.indexing:
-        return _indexed_advantage(problem, device)
-    whole, small = _innermost(problem), as_small_matrices(problem)
-    m, n, k = whole.m.size, whole.n.size, whole.k_size
-    # XLA runs products with a vector at the speed of memory, fused with their neighbours.
-    if min(m, n, k) == 1 or min(m, n) > MAX_SIDE:
-        return None
-    volume = small.m.size * small.n.size * k
-    is_complex = problem.dtype.startswith("complex")
-    if is_complex and volume <= 8**3:
-        enough_work = small.batch_size >= 256
-    else:
-        enough_work = small.batch_size >= 4096 and problem.bytes >= 3 << 20
-    if whole.batch:
-        saves_a_pass = problem.gram and device.is_measured  # XLA would mirror a real result too
-        wins = saves_a_pass or volume <= _largest_winning_side(small, device) ** 3
-    else:
-        # One tall matrix is a plain product, where XLA wastes only the width of its tiles.
-        narrow = min(m, n) * k <= (256 if is_complex else 16)
-        contiguous = all(run.dense for run in runs_of(small))
-        wins = narrow and contiguous and device.is_measured and problem.dtype in _WINNING_SIDES
-    if not (wins and enough_work):
-        return None
-    return "many small matrices, which XLA runs well below the speed of memory"
+        return True
+    whole, small = _innermost(problem), as_small_matrices(problem, device)
+    return min(whole.m.size, whole.n.size) <= max(small.m.size, small.n.size, _CUT_SIDE)
 
 
-def _indexed_advantage(problem: Problem, device: Device) -> str | None:
+def work(problem: Problem, device: Device) -> list[Work]:
+    small = as_small_matrices(problem, device)
+    batch, m, n, k = small.batch_size, small.m.size, small.n.size, small.k_size
+    runs = [run for run in runs_of(small) if not run.shared]
+    strided = [
+        (run, batch * run.lines * run.length / run.global_vector) for run in runs if not run.dense
+    ]
+    products = m * n * k * (0.1 if problem.dtype in HALF_FLOATS else estimates.effort(problem))
+    loads = {
+        "bytes": problem.bytes,
+        "moved bytes": batch * sum(run.matrix_bytes for run in runs),
+        "pieces": sum(count for _, count in strided),
+        "scattered pieces": sum(count for run, count in strided if run.length == run.global_vector),
+        "products": batch * products,
+        "loaded elements": batch * (m + n) * k,
+        "outputs": problem.outputs,
+        "products of one block": products,
+        "narrow steps": any(run.global_vector * run.element_bytes < 4 for run, _ in strided) * k,
+    }
+    return [Work("tiny", loads)]
+
+
+def advantage(problem: Problem, device: Device) -> str | None:
     """XLA fuses its gathers into the very smallest products, and into those with a vector."""
     sides = (problem.m.size, problem.n.size, problem.k_size)
     least = 4 if problem.element_bytes("a") <= 4 else 2
-    is_large = min(sides) > 1 and math.prod(sides) >= least**3 and problem.pairs >= 4096
-    if xla_speed.gathers(problem) and is_large and device.is_measured:
+    fits = min(sides) > 1 and max(sides) <= _CUT_SIDE and math.prod(sides) >= least**3
+    if xla_indexing.gathers(problem) and fits and problem.pairs >= 4096 and device.is_measured:
         return "XLA would first copy the chosen matrices"
     return None
 
 
-def _largest_winning_side(problem: Problem, device: Device) -> int:
-    if not device.is_measured:
-        # Only where XLA is so far off that no tuning is needed to beat it.
-        return 4 if problem.dtype in ("float64", "complex64", "complex128") else 0
-    side = _WINNING_SIDES.get(problem.dtype, 0)
-    if problem.dtype == "float32" and problem.highest:
-        side = MAX_SIDE
-    runs = runs_of(problem)
-    return side if all(run.dense and not run.shared for run in runs) else min(side, 16)
-
-
 def plan(problem: Problem, device: Device) -> Plan:
-    problem = as_small_matrices(problem)
+    problem = as_small_matrices(problem, device)
     return plan_tiling(problem, device, *best_tiling(problem, device))
 
 
@@ -127,7 +124,7 @@ def plan_tiling(problem: Problem, device: Device, tiling: Tiling, matrices: int)
         "kM": problem.m.size,
         "kN": problem.n.size,
         "kK": problem.k_size,
-        "kThreads": THREADS,
+        "kThreads": tiling.threads,
         # Left to itself, the compiler spills a few registers to fit one more block.
         "kResidentBlocks": tiling.resident_blocks(matrices, _SPARE_REGISTERS),
         "kMatrices": matrices,
@@ -148,7 +145,7 @@ def plan_tiling(problem: Problem, device: Device, tiling: Tiling, matrices: int)
         device.capability,
         (*pointers, Words((problem.batch_size,))),
         blocks=ceil_div(problem.batch_size, matrices),
-        threads=THREADS,
+        threads=tiling.threads,
         shared_bytes=tiling.shared_bytes(matrices),
     )
     units = "tensor cores" if tiling.tensor_cores else "register tiles"

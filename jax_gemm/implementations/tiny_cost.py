@@ -6,17 +6,17 @@ to Hopper timings across sizes, types and tilings.
 """
 
 import dataclasses
+import functools
 import math
 
 from jax_gemm.implementations import occupancy
 from jax_gemm.implementations.banks import WARP
+from jax_gemm.implementations.integers import ceil_div, round_up
 from jax_gemm.implementations.source import Fields
 from jax_gemm.implementations.tiny_runs import Run
-from jax_gemm.problem import ceil_div, round_up
 
 Runs = tuple[Run, Run, Run]
 
-THREADS = 128
 _SECTOR_BYTES = 32
 _RUN_BYTES = (8 * 1024, 48 * 1024)  # least and most
 
@@ -35,7 +35,7 @@ class Tiling:
     wavefronts: float  # that its warp spends in shared memory meanwhile
     registers: int  # an estimate, for one thread
 
-    def run_lengths(self) -> list[int]:
+    def run_lengths(self, most_bytes: int) -> list[int]:
         """Matrices for a block: those that just fill its threads, or some rounds of them."""
         footprint = sum(run.padded_bytes for run in self.runs if not run.shared) or math.inf
         least, most = (max(1, int(size // footprint)) for size in _RUN_BYTES)
@@ -43,20 +43,26 @@ class Tiling:
             warps * WARP // self.threads_per_matrix for warps in (2, 3, 4, 8, 12, 16, 32, 64)
         )
         lengths = {min(max(count, least), most) for count in filling}
-        return sorted(lengths | {count // 4 * 4 for count in lengths if count > 4})
+        lengths |= {count // 4 * 4 for count in lengths if count > 4}
+        return sorted(count for count in lengths if self.shared_bytes(count) <= most_bytes) or [1]
 
     def shared_bytes(self, matrices: int) -> int:
         return sum(run.bytes_held(matrices) for run in self.runs)
 
+    @functools.cached_property
+    def threads(self) -> int:
+        """More where shared memory holds only one or two blocks."""
+        return 256 if self.shared_bytes(1) > _MOST_SHARED_BYTES // 3 - 1024 else 128
+
     def resident_blocks(self, matrices: int, spare_registers: int = 0) -> int:
         registers = round_up(self.registers + spare_registers, 8)
         shared_bytes = self.shared_bytes(matrices)
-        return occupancy.resident_blocks(THREADS, registers, shared_bytes, _MOST_SHARED_BYTES)
+        return occupancy.resident_blocks(self.threads, registers, shared_bytes, _MOST_SHARED_BYTES)
 
     def cycles(self, matrices: int) -> float:
         busy = matrices * self.threads_per_matrix
         warps = ceil_div(busy, WARP)
-        serial = self.instructions * ceil_div(busy, THREADS)
+        serial = self.instructions * ceil_div(busy, self.threads)
         limits = (
             1.1 * self.instructions * warps / _SCHEDULERS,
             0.92 * self.wavefronts * warps,

@@ -9,8 +9,9 @@ import numpy as np
 
 from jax_gemm.elements import CHUNK_BYTES
 from jax_gemm.implementations import banks
+from jax_gemm.implementations.integers import ceil_div, round_up
 from jax_gemm.implementations.source import Fields
-from jax_gemm.problem import Axis, Buffer, Problem, ceil_div, round_up, total_size, walk
+from jax_gemm.problem import Axis, Buffer, Problem, total_size, walk
 
 # A copy whose target is padded more often than once a cache line loses up to a sixth of its speed.
 _LEAST_PAD_PERIOD_BYTES = 128
@@ -115,7 +116,8 @@ class Run:
                 yield dataclasses.replace(self, pad_every=lines)
                 return
 
-    def _global_vector(self) -> int:
+    @property
+    def global_vector(self) -> int:
         if not self.element_walk or self.element_walk[-1][1] != 1:
             return 1
         *slower, (contiguous, _) = (*self.batch_walk, *self.line_walk, *self.element_walk)
@@ -130,7 +132,7 @@ class Run:
             "kKMajor": self.outer_major,
             "kShared": self.shared,
             "kDense": self.dense,
-            "kVector": self._global_vector(),
+            "kVector": self.global_vector,
         }
         if not self.dense:
             fields["kBatchInnermost"] = self.batch_innermost

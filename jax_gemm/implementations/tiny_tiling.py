@@ -10,17 +10,24 @@ import numpy as np
 from jax_gemm.device import Device
 from jax_gemm.elements import HALF_FLOATS
 from jax_gemm.implementations.banks import WARP
+from jax_gemm.implementations.integers import ceil_div
 from jax_gemm.implementations.tiny_cost import Runs, Tiling
 from jax_gemm.implementations.tiny_runs import Run, runs_of
-from jax_gemm.problem import Problem, ceil_div
+from jax_gemm.problem import Problem
 
 _MAX_SUM_REGISTERS = 64
+_MOST_HALF_TILES = 16  # of 8x8, in a result that is always one warp's
+_HALF_WARP_GRIDS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 3), (3, 1), (1, 4), (4, 1))
 _WIDE_FLOATS = ("float32", "float64", "complex64", "complex128")
 
 
 def best_tiling(problem: Problem, device: Device) -> tuple[Tiling, int]:
     """The tiling, and the matrices in a run."""
-    options = [(each, count) for each in tilings(problem, device) for count in each.run_lengths()]
+    options = [
+        (each, count)
+        for each in tilings(problem, device)
+        for count in each.run_lengths(device.shared_bytes)
+    ]
     return min(options, key=lambda option: option[0].cycles(option[1]))
 
 
@@ -31,7 +38,8 @@ def tilings(problem: Problem, device: Device) -> Iterator[Tiling]:
         return
     orders = itertools.starmap(_LaneOrders, itertools.product((False, True), repeat=3))
     if problem.dtype in HALF_FLOATS:
-        yield from (_half_tiling(problem, runs, order) for order in orders)
+        for order in orders:
+            yield from _half_tilings(problem, runs, order)
     elif problem.dtype in _WIDE_FLOATS and device.capability == 90:  # for its float64 rate
         # complex128 has twice the time for each mma, so a closer fit gains it nothing.
         forms = (False, True) if problem.dtype == "complex64" else (False,)
@@ -178,10 +186,10 @@ class _LaneOrders(NamedTuple):
         )
 
 
-def _half_tiling(problem: Problem, runs: Runs, order: _LaneOrders) -> Tiling:
+def _half_tilings(problem: Problem, runs: Runs, order: _LaneOrders) -> Iterator[Tiling]:
     a, b, _ = runs
     n, k = problem.n.size, problem.k_size
-    rows, columns = ceil_div(problem.m.size, 8), ceil_div(n, 8)
+    all_rows, all_columns = ceil_div(problem.m.size, 8), ceil_div(n, 8)
     steps = ceil_div(k, 4) if order.depth else k // 8 * 2 + min(k % 8, 2)
     k_pairs = k % 2 == 0 and steps % 2 == 0
     vectors = (
@@ -190,17 +198,21 @@ def _half_tiling(problem: Problem, runs: Runs, order: _LaneOrders) -> Tiling:
         2 if n % 2 == 0 and not order.columns else 1,
     )
     padded, wavefronts = order.padded(problem, runs, 2, vectors)
-    accesses = np.array([rows * steps, columns * steps, 2 * rows * columns]) // vectors
-    products = ceil_div(rows, 2) * columns * ceil_div(steps, 4)
-    return Tiling(
-        padded,
-        tensor_cores=True,
-        tiles=order.config(),
-        threads_per_matrix=WARP,
-        instructions=float(3 * accesses.sum() + 9.5 * products + 24),
-        wavefronts=float(np.dot(wavefronts, accesses)),
-        registers=34 + int(accesses.sum()) // 3,
-    )
+    is_small = all_rows * all_columns <= _MOST_HALF_TILES
+    for row_warps, column_warps in [(1, 1)] if is_small else _HALF_WARP_GRIDS:
+        rows = min(all_rows, 2 * ceil_div(all_rows, 2 * row_warps))
+        columns = ceil_div(all_columns, column_warps)
+        accesses = np.array([rows * steps, columns * steps, 2 * rows * columns]) // vectors
+        products = ceil_div(rows, 2) * columns * ceil_div(steps, 4)
+        yield Tiling(
+            padded,
+            tensor_cores=True,
+            tiles={**order.config(), "kRowWarps": row_warps, "kColumnWarps": column_warps},
+            threads_per_matrix=WARP * row_warps * column_warps,
+            instructions=float(3 * accesses.sum() + 9.5 * products + 24),
+            wavefronts=float(np.dot(wavefronts, accesses)),
+            registers=34 + int(accesses.sum()) // 3,
+        )
 
 
 def _double_tilings(
@@ -213,11 +225,13 @@ def _double_tilings(
     all_rows = ceil_div(problem.m.size * stacking, 16)
     all_columns = ceil_div(problem.n.size * sharing, 8)
     steps = ceil_div(problem.k_size * sharing, 4)
-    for row_warps, column_warps in itertools.product(range(1, 5), repeat=2):
+    most_tiles = 12 if problem.k_size <= 32 else 8  # a longer sum holds more loads in registers
+    most_warps = max(4, ceil_div(max(problem.m.size, problem.n.size), 8))
+    for row_warps, column_warps in itertools.product(range(1, most_warps + 1), repeat=2):
         rows, columns = ceil_div(all_rows, row_warps), ceil_div(all_columns, column_warps)
         if (
             rows * row_warps * columns * column_warps > all_rows * all_columns
-            or rows * columns > 12
+            or rows * columns > most_tiles
         ):
             continue
         loads = np.array([rows * steps * 2 // stacking, columns * steps])

@@ -2,9 +2,9 @@
 
 from jax_gemm.device import Device
 from jax_gemm.elements import CHUNK_BYTES
+from jax_gemm.implementations.integers import ceil_div
 from jax_gemm.implementations.source import configured
 from jax_gemm.plan import Kernel, Launch, Plan, Pointer, Words
-from jax_gemm.problem import ceil_div
 
 _THREADS = 256
 _CHUNKS_A_THREAD = 2

@@ -1,18 +1,17 @@
 """Lowers a dense or ragged product together with its epilogue."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_gemm import planner
-from jax_gemm.epilogue import Epilogue, Operand, Step
-from jax_gemm.lowering import route
-from jax_gemm.lowering.arithmetic import convert, kind_rank
+from jax_gemm.epilogue import Epilogue
+from jax_gemm.lowering import decisions, route
+from jax_gemm.lowering.arithmetic import kind_rank
+from jax_gemm.lowering.host_epilogue import evaluate
 from jax_gemm.lowering.product import dense_native
 from jax_gemm.lowering.ragged import ragged_native
 from jax_gemm.planner import Request
@@ -31,15 +30,16 @@ class Factors(NamedTuple):
 
 
 def lower_fused(ctx: Any, *values: Any, factors: Factors, epilogue: Epilogue) -> Any:
-    """Raises `route.DeclinedError` unless a kernel takes it."""
-    own = 2 if factors.dimension_numbers else 3
+    """Raises `decisions.DeclinedError` unless a kernel takes it."""
+    is_ragged = not factors.dimension_numbers
+    own = 2 + is_ragged  # the product's operands, which come first
     avals = (*ctx.avals_in[:2], jax.core.ShapedArray(factors.shape, factors.dtype))
     arithmetic, device = route.native_terms(ctx, avals, factors.precision, warn=False)
     if isinstance(device, str) or kind_rank(arithmetic.result) != kind_rank(factors.dtype):
-        raise route.DeclinedError
+        raise decisions.DeclinedError
 
     def as_native(b: Any) -> route.Native:
-        if own == 3:
+        if is_ragged:
             return ragged_native(avals, (values[0], b), arithmetic)
         return dense_native(avals, (values[0], b), factors._asdict(), arithmetic)
 
@@ -48,16 +48,17 @@ def lower_fused(ctx: Any, *values: Any, factors: Factors, epilogue: Epilogue) ->
     problem = route.with_arithmetic(native, avals, factors.precision, factors.request)
     name, _, plan, real = choice = planner.choose_fused(problem, epilogue, device, factors.request)
     if plan is None or any(view[1:] != views[1][1:] for view in views[2:]):
-        raise route.DeclinedError
-    route.record(route.Decision(route.describe(*avals), choice, problem, epilogue))
+        raise decisions.DeclinedError
+    decisions.record(decisions.Decision(route.describe(*avals), choice, problem, epilogue))
 
     def run(a: jax.Array, *rest: jax.Array) -> Sequence[jax.Array]:
-        (b, *starts), (*gate, operands) = rest[: own - 1], _split(rest[own - 1 :], len(gates))
+        (b, *starts), others = rest[: own - 1], list(rest[own - 1 :])
+        gate, operands = others[: len(gates)], others[len(gates) :]
         a, b, *gate = map(arithmetic.to_operand, (a, b, *gate), (*real, real[1]))
         results = [
             jax.ShapeDtypeStruct(factors.shape, jnp.dtype(x)) for x in epilogue.result_dtypes
         ]
-        if route.is_dry_run():
+        if decisions.is_dry_run():
             return [jnp.zeros(x.shape, x.dtype) for x in results]
         if device.is_gpu:
             inputs, overwritten = [a, b, *starts, *gate, *operands], None
@@ -71,40 +72,3 @@ def lower_fused(ctx: Any, *values: Any, factors: Factors, epilogue: Epilogue) ->
 
     seen = dict(zip((0, 1, own), views, strict=False))
     return route.lower_on_sources(run, ctx, values, seen, several=True)
-
-
-def _split(arrays: Sequence[jax.Array], count: int) -> list[Any]:
-    return [*arrays[:count], arrays[count:]]
-
-
-def evaluate(
-    epilogue: Epilogue, products: Sequence[jax.Array], operands: Sequence[jax.Array]
-) -> list[jax.Array]:
-    """The epilogue in JAX's operations, which is how `host` runs it."""
-    shape = products[0].shape
-    values: list[jax.Array] = []
-    for step in epilogue.steps:
-        if step.operation == "product":
-            value = convert(products[step.number], step.dtype)
-        elif step.operation == "operand":
-            value = _broadcast(operands[step.number], epilogue.operands[step.number]).reshape(shape)
-        else:
-            value = _applied(step, shape, [values[at] for at in step.inputs])
-        values.append(value)
-    return [values[at] for at in epilogue.results]
-
-
-def _broadcast(array: jax.Array, operand: Operand) -> jax.Array:
-    held = array.reshape([size if stride else 1 for size, stride in operand.walk])
-    return jnp.broadcast_to(held, [size for size, _ in operand.walk])
-
-
-def _applied(step: Step, shape: tuple[int, ...], inputs: Sequence[jax.Array]) -> jax.Array:
-    if step.operation == "constant":
-        (number,) = struct.unpack("d", struct.pack("Q", step.number))
-        return jnp.full(shape, np.float64(number).astype(jnp.dtype(step.dtype)))
-    if step.operation == "convert":
-        return convert(inputs[0], step.dtype)
-    if step.operation == "round_to_even":
-        return jnp.rint(inputs[0])
-    return getattr(lax, step.operation)(*inputs)

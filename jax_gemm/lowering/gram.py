@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_gemm import _compat
 from jax_gemm.lowering import route
 from jax_gemm.lowering.arithmetic import Arithmetic
 from jax_gemm.lowering.product import product_axes
@@ -46,7 +47,7 @@ def lower_gram(ctx: Any, a: Any, *, dtype: Any, precision: Any, request: Request
         problem = Problem.from_axes(axes, arithmetic.operands, arithmetic.result)
         return route.Native(dataclasses.replace(problem, gram=True), views, lambda: [], _finish)
 
-    twice = ctx.replace(avals_in=[aval, aval])
+    twice = _compat.with_operands(ctx, [aval, aval])
     return route.lower(twice, (a, a), request, meaning, precision, as_native)
 
 

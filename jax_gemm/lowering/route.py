@@ -1,40 +1,26 @@
-"""What every lowering shares: whether native code can run here, the choice, and the call."""
+"""What every lowering shares: the choice of an implementation, and its call."""
 
-import contextlib
-import contextvars
 import dataclasses
-import functools
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_gemm import _compat, planner
-from jax_gemm.device import CPU, Device
+from jax_gemm.device import Device
 from jax_gemm.elements import REAL_PARTS, is_exact
-from jax_gemm.epilogue import Epilogue
 from jax_gemm.lowering.arithmetic import Arithmetic, choose_arithmetic, convert, is_highest
+from jax_gemm.lowering.decisions import Decision, is_dry_run, record
+from jax_gemm.lowering.devices import native_device
 from jax_gemm.lowering.views import View
 from jax_gemm.plan import Plan
 from jax_gemm.planner import Choice, Request
 from jax_gemm.problem import Problem
-from jax_gemm.runtime import compiler, discovery, extension
+from jax_gemm.runtime import extension
 from jax_gemm.runtime.custom_call import run_plan
 
 extension.register_targets(planner.IMPLEMENTATIONS)
-
-
-class Decision(NamedTuple):
-    product: str
-    choice: Choice
-    problem: Problem | None = None
-    epilogue: Epilogue | None = None
-
-
-class DeclinedError(Exception):
-    """A product that was lowered on trial would be left to XLA. It may hold that Decision."""
 
 
 class Native(NamedTuple):
@@ -44,43 +30,6 @@ class Native(NamedTuple):
     views: Sequence[View]  # of the first two operands
     extras: Callable[..., list[jax.Array]]  # the call's other operands, from the primitive's
     finish: Callable[[Plan, jax.Array], jax.Array] = lambda _, result: result
-
-
-_decisions: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar(
-    "decisions", default=None
-)
-_on_trial = contextvars.ContextVar("on_trial", default=False)
-
-
-@contextlib.contextmanager
-def dry_run() -> Iterator[list[Decision]]:
-    """Collects the decision for each product lowered inside, and compiles no kernel."""
-    decisions: list[Decision] = []
-    token = _decisions.set(decisions)
-    try:
-        yield decisions
-    finally:
-        _decisions.reset(token)
-
-
-def is_dry_run() -> bool:
-    return _decisions.get() is not None
-
-
-def natively_or_else(first: Callable[[], Any], second: Callable[[], Any], optional: bool) -> Any:
-    """Lowers `second` instead if `first` would leave a product to XLA, or if `optional`, refuse."""
-    errors = (DeclinedError, planner.RefusalError) if optional else DeclinedError
-    token = _on_trial.set(True)
-    try:
-        with _compat.undone_on_error():
-            return first()
-    except errors as error:
-        declined = () if optional else error.args
-    finally:
-        _on_trial.reset(token)
-    for decision in declined:
-        record(decision)
-    return second()
 
 
 def lower(
@@ -162,13 +111,6 @@ def _source_dtype(aval: Any, view: View) -> Any:
     return jnp.dtype(REAL_PARTS[aval.dtype.name]) if view.real else aval.dtype
 
 
-def record(decision: Decision) -> None:
-    if decision.choice.plan is None and _on_trial.get():
-        raise DeclinedError(decision)
-    if (decisions := _decisions.get()) is not None:
-        decisions.append(decision)
-
-
 def with_arithmetic(
     native: Native, avals: Sequence[Any], precision: Any, request: Request
 ) -> Problem:
@@ -192,40 +134,3 @@ def describe(*avals: Any) -> str:
     """A product, from the types of its two operands and its result."""
     types = (f"{aval.dtype.name}[{','.join(map(str, aval.shape))}]" for aval in avals)
     return "{} by {} -> {}".format(*types)
-
-
-def native_device(ctx: Any, warn: bool) -> Device | str:
-    """The device to plan for, or why nothing but XLA can run this operation."""
-    platform, *other_platforms = _compat.platforms(ctx)
-    if other_platforms:
-        return "it is lowered for several platforms at once"
-    if platform not in ("cpu", "cuda"):
-        return "jax_gemm has native code only for CUDA and the CPU"
-    if not all(
-        isinstance(size, int) for aval in (*ctx.avals_in, *ctx.avals_out) for size in aval.shape
-    ):
-        return "its sizes are symbolic"
-    if _compat.may_be_sharded(ctx):
-        return (
-            "its operands may be sharded, and a custom call would gather them; "
-            "use jax.shard_map, or a mesh whose axes are all Explicit"
-        )
-    return CPU if platform == "cpu" else usable_gpu(warn)
-
-
-def usable_gpu(warn: bool) -> Device | str:
-    try:
-        device = discovery.find_gpu()
-    except discovery.NoDeviceError as error:
-        return str(error)
-    obstacle = compiler.obstacle(device.capability)
-    if obstacle and warn:
-        _warn_once(obstacle)
-    return obstacle or device
-
-
-@functools.cache
-def _warn_once(obstacle: str) -> None:
-    warnings.warn(
-        f"jax_gemm leaves every product to XLA: {obstacle}.", RuntimeWarning, stacklevel=1
-    )

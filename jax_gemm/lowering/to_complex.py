@@ -9,18 +9,18 @@ from jax import lax
 from jax_gemm import _compat
 from jax_gemm.device import Device, gpu_refusal
 from jax_gemm.implementations import to_complex
-from jax_gemm.lowering import route
+from jax_gemm.lowering import decisions, devices
 from jax_gemm.runtime.custom_call import run_plan
 from jax_gemm.runtime.extension import target_name
 
 
 def lower_to_complex(ctx: Any, *operands: Any) -> Any:
     (out,) = ctx.avals_out
-    device = route.native_device(ctx, warn=True)
+    device = devices.native_device(ctx, warn=True)
     if (
         not isinstance(device, Device)
         or out.size == 0
-        or route.is_dry_run()
+        or decisions.is_dry_run()
         or (device.is_gpu and gpu_refusal(device))
     ):
         return _compat.lower_function(lax.complex, ctx, operands, ctx.avals_in)

@@ -9,16 +9,16 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad
 
-from jax_gemm.planner import Request
+from jax_gemm.planner import Request, refuse
 
 
-class Product(NamedTuple):
+class ProductOptions(NamedTuple):
     dtype: np.dtype
     precision: Any
     request: Request
 
-    def derived(self) -> "Product":
-        return self._replace(request=self.request._replace(derived=True))
+    def derived(self) -> "ProductOptions":
+        return self._replace(request=self.request.for_derivative())
 
     @property
     def options(self) -> dict[str, Any]:
@@ -44,7 +44,5 @@ def define_jvp(primitive: core.Primitive) -> None:
 
 def require_xla(operation: str, request: Request) -> None:
     if not request.allows_xla:
-        raise ValueError(
-            f"{operation}: implementation {request.name!r} cannot run on sharded operands, which "
-            "a custom call would gather; use jax.shard_map. These can: 'xla'."
-        )
+        cause = "a custom call would gather its sharded operands; use jax.shard_map"
+        raise refuse(request, f"of {operation}", cause, [])

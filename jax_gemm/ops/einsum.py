@@ -37,6 +37,7 @@ def einsum(
 
     Args:
         implementation, batch_invariant: As for `matmul`. They apply to each of its products.
+            With `batch_invariant` these are taken in a fixed order, unless `optimize` is a path.
 
     Examples:
         >>> gate, state = jnp.ones((2, 2)), jnp.ones((8, 2, 4))
@@ -53,8 +54,11 @@ def einsum(
     for position, operand in enumerate(operands):
         if isinstance(operand, list | tuple):
             raise TypeError(
-                f"einsum: operand {position} is a {type(operand).__name__}, not an array."
+                f"einsum: operand {position} is a {type(operand).__name__}, not an array. "
+                "Convert it with jnp.asarray."
             )
+    if batch_invariant and not isinstance(optimize, list | tuple):
+        optimize = False  # the best order of several products depends on the batch
     return _einsum(
         *(x.__jax_array__() if getattr(x, "__jax_array__", None) else x for x in operands),
         implementation=implementation,

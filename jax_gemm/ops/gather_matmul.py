@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm import _compat, planner
 from jax_gemm.ops import operands
-from jax_gemm.ops.bilinear import Product
+from jax_gemm.ops.bilinear import ProductOptions
 from jax_gemm.ops.eager import jit_when_eager
 from jax_gemm.ops.indexed_primitive import indexed_product, shifted
 from jax_gemm.ops.matmul import matmul
@@ -98,6 +98,8 @@ def _gathered(stack: Any, index: Any) -> jax.Array:
 
 def _traced(static: Any, a: Any, b: Any, *given: Any) -> jax.Array:
     precision, preferred, implementation = static
+    operands.check_matrices(_NAME, a=a, b=b)
+    operands.check_contraction(_NAME, ("a", "b"), a, b)
     arrays = [x for x in (a, b, *given) if x is not None]
     if len(arrays) == 2 or _compat.any_split(arrays):
         a, b = map(_gathered, (a, b), given)
@@ -109,8 +111,6 @@ def _traced(static: Any, a: Any, b: Any, *given: Any) -> jax.Array:
             implementation=implementation,
         )
 
-    operands.check_matrices(_NAME, a=a, b=b)
-    operands.check_contraction(_NAME, ("a", "b"), a, b)
     dtype = operands.result_type(_NAME, jnp.result_type(a, b), preferred)
     a, b = operands.promoted(a, b, dtype)
     numbers = [_matrix_numbers(stack, index) for stack, index in zip((a, b), given, strict=True)]
@@ -128,7 +128,9 @@ def _traced(static: Any, a: Any, b: Any, *given: Any) -> jax.Array:
         if index is not None or x.size != count
     }
     a, b = (x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]) for x in (a, b))
-    product = Product(dtype, operands.settled_precision(precision), planner.Request(implementation))
+    product = ProductOptions(
+        dtype, operands.settled_precision(precision), planner.Request(implementation)
+    )
     return indexed_product(product, a, b, indices, count).reshape(*batch, a.shape[1], b.shape[2])
 
 

@@ -10,7 +10,7 @@ from jax_gemm import planner
 from jax_gemm.lowering.arithmetic import convert, kind_rank, sum_type
 from jax_gemm.ops import operands
 from jax_gemm.ops.eager import jit_when_eager
-from jax_gemm.ops.scaled_primitive import Product, scaled_product
+from jax_gemm.ops.scaled_primitive import LabelledProduct, scaled_product
 from jax_gemm.ops.term import term
 from jax_gemm.ops.twin import frozen
 
@@ -157,7 +157,7 @@ def _traced(static: _Static, a: Any, b: Any, alpha: Any, beta: Any, c: Any = Non
         _labelled(a, batch, _ROWS, _SUMMED),
         _labelled(b, batch, _SUMMED, _COLUMNS),
     )
-    product = Product(
+    product = LabelledProduct(
         a_labels,
         b_labels,
         (*range(len(batch)), _ROWS, _COLUMNS),

@@ -91,7 +91,7 @@ def _batch(_: Any, arrays: Sequence[Any], axes: Sequence[int], **params: Any) ->
 
 
 def _jvp(tangent: jax.Array, a: jax.Array, *, request: planner.Request, **params: Any) -> jax.Array:
-    half = _product(tangent, a, request=request._replace(derived=True), **params)
+    half = _product(tangent, a, request=request.for_derivative(), **params)
     return half + half.mT.conj()
 
 

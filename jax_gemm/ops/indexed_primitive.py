@@ -18,7 +18,7 @@ from jax.interpreters import ad
 from jax_gemm import _compat
 from jax_gemm.lowering.arithmetic import convert, sum_type
 from jax_gemm.lowering.indexed import lower_indexed, position_read
-from jax_gemm.ops.bilinear import Product, define_jvp, require_xla
+from jax_gemm.ops.bilinear import ProductOptions, define_jvp, require_xla
 from jax_gemm.ops.rules import define_rules
 
 indexed_p = core.Primitive("jax_gemm_gather_matmul")
@@ -27,13 +27,16 @@ _MAX_MATRICES = 2**31 - 2  # indices are int32
 
 
 def indexed_product(
-    product: Product, a: Any, b: Any, indices: Mapping[str, jax.Array], count: int
+    product: ProductOptions, a: Any, b: Any, indices: Mapping[str, jax.Array], count: int
 ) -> jax.Array:
     """`indices` has int32 vectors for some of "a", "b" and "c". The result has `count` matrices."""
     indexed = "".join(sorted(indices))
     sizes = (a.shape[0], b.shape[0], count, indices[indexed[0]].shape[0])
-    if any(isinstance(size, int) and size > _MAX_MATRICES for size in sizes):
-        raise ValueError(f"gather_matmul: a batch has more than {_MAX_MATRICES} matrices.")
+    for name, size in zip(("a", "b", "the result", "the batch"), sizes, strict=True):
+        if isinstance(size, int) and size > _MAX_MATRICES:
+            raise ValueError(
+                f"gather_matmul: {name} has more than {_MAX_MATRICES} matrices. Split it up."
+            )
     operands = _compat.vary_together(a, b, *(indices[name] for name in indexed))
     return indexed_p.bind(*operands, product=product, indexed=indexed, count=count)
 
@@ -46,7 +49,7 @@ def shifted(index: jax.Array, offset: Any, scale: int = 1) -> jax.Array:
 
 
 def _meaning(
-    a: Any, b: Any, *indices: Any, product: Product, indexed: str, count: int
+    a: Any, b: Any, *indices: Any, product: ProductOptions, indexed: str, count: int
 ) -> jax.Array:
     given = dict(zip(indexed, indices, strict=True))
     options = product.options
@@ -76,11 +79,13 @@ def _meaning(
     return convert(sums, product.dtype)
 
 
-def _abstract_eval(a: Any, b: Any, *_: Any, product: Product, indexed: str, count: int) -> Any:
+def _abstract_eval(
+    a: Any, b: Any, *_: Any, product: ProductOptions, indexed: str, count: int
+) -> Any:
     return _compat.unsplit_like(a, (count, a.shape[1], b.shape[2]), product.dtype)
 
 
-def _lower(ctx: Any, *operands: Any, product: Product, indexed: str, count: int) -> Any:
+def _lower(ctx: Any, *operands: Any, product: ProductOptions, indexed: str, count: int) -> Any:
     meaning = functools.partial(_meaning, product=product, indexed=indexed, count=count)
     return lower_indexed(ctx, operands, product.request, meaning, indexed, product.precision)
 
@@ -115,7 +120,7 @@ def _batch(
 
 
 def _transpose(
-    cotangent: Any, a: Any, b: Any, *indices: Any, product: Product, indexed: str, count: int
+    cotangent: Any, a: Any, b: Any, *indices: Any, product: ProductOptions, indexed: str, count: int
 ) -> list[Any]:
     results: list[Any] = [None] * (2 + len(indices))
     if isinstance(cotangent, ad.Zero):

@@ -4,7 +4,6 @@ A kernel chooses the order of several summed axes from their strides, and the or
 product's terms from the layout of the result. Both can change with the batch.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax import lax
 
 from jax_gemm.elements import REAL_PARTS
 from jax_gemm.lowering.arithmetic import convert
+from jax_gemm.ops.axes import Roles
 
 
 def needs_reducing(avals: Sequence[Any], dimension_numbers: Any) -> bool:
@@ -24,9 +24,9 @@ def reduced(
     multiply: Callable[..., jax.Array], dtype: Any, numbers: Any, lhs: jax.Array, rhs: jax.Array
 ) -> jax.Array:
     """`multiply` takes two operands, their dimension numbers and the result's type."""
-    summed, batch = numbers
-    lhs, rhs = map(_with_one_summed_axis, (lhs, rhs), batch, summed)
-    leading = tuple(range(len(batch[0])))
+    roles = Roles.of(numbers, 0, lhs.ndim), Roles.of(numbers, 1, rhs.ndim)
+    lhs, rhs = map(Roles.with_one_summed_axis, roles, (lhs, rhs))
+    leading = tuple(range(len(roles[0].batch)))
     numbers = ((lhs.ndim - 1,), (rhs.ndim - 1,)), (leading, leading)
     part = jnp.dtype(REAL_PARTS.get(dtype.name, dtype))
 
@@ -45,9 +45,3 @@ def reduced(
             real(lhs.real, rhs.imag) + real(lhs.imag, rhs.real),
         )
     return lax.complex(*parts) if dtype.name in REAL_PARTS else parts[0]
-
-
-def _with_one_summed_axis(array: jax.Array, batch: Any, summed: Any) -> jax.Array:
-    outer = [*batch, *(axis for axis in range(array.ndim) if axis not in (*batch, *summed))]
-    shape = [*(array.shape[axis] for axis in outer), math.prod(array.shape[x] for x in summed)]
-    return lax.transpose(array, (*outer, *summed)).reshape(shape)

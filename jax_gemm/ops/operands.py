@@ -21,15 +21,21 @@ def as_array(operation: str, name: str, value: Any) -> Any:
         return value
     if getattr(value, "__jax_array__", None):
         return value.__jax_array__()
-    raise TypeError(f"{operation}: {name} is a {type(value).__name__}, not an array.")
+    raise TypeError(
+        f"{operation}: {name} is a {type(value).__name__}, not an array. "
+        "Convert it with jnp.asarray."
+    )
 
 
 def as_integers(operation: str, name: str, value: Any) -> Any:
-    """The same for indices and sizes, which may also be lists."""
-    if isinstance(value, list | int):
-        leaves = jax.tree.leaves(value)
+    """The same for indices and sizes, which may also be sequences."""
+    if isinstance(value, list | tuple | range | int):
+        leaves = jax.tree.leaves(list(value) if isinstance(value, range) else value)
         module = jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) else np
-        value = module.asarray(value, None if leaves else np.int32)
+        try:
+            value = module.asarray(value, None if leaves else np.int32)
+        except ValueError:
+            raise ValueError(f"{operation}: {name} has rows of different lengths.") from None
     value = as_array(operation, name, value)
     if not jnp.issubdtype(jnp.result_type(value), jnp.integer):
         raise TypeError(
@@ -78,7 +84,7 @@ def result_type(operation: str, natural: Any, preferred: Any) -> np.dtype:
     if kind_rank(preferred) < kind_rank(natural):
         raise TypeError(
             f"{operation}: preferred_element_type {preferred} cannot hold a result of "
-            f"type {natural}."
+            f"type {natural}. Leave it out, and cast the result."
         )
     return preferred
 

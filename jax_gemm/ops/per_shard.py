@@ -6,12 +6,14 @@ from typing import Any
 import jax
 from jax import lax
 
+from jax_gemm import _compat
+from jax_gemm.ops.axes import Roles
+
 MeshAxes = tuple[str, ...]
 
 
 def _mesh_axes(aval: Any) -> list[MeshAxes]:
-    entries = aval.sharding.spec.partitions
-    return [x if isinstance(x, tuple) else (x,) if x else () for x in entries]
+    return [x if isinstance(x, tuple) else (x,) if x else () for x in _compat.partitions(aval)]
 
 
 def _spec(entries: Sequence[MeshAxes]) -> jax.P:
@@ -20,11 +22,10 @@ def _spec(entries: Sequence[MeshAxes]) -> jax.P:
 
 def _sources(operands: Sequence[Sequence[Any]], params: Any) -> list[list[tuple[int, int]]]:
     """For each axis of the result, the operands that have it, and where."""
-    summed, batch = params["dimension_numbers"]
-    sources = [list(enumerate(pair)) for pair in zip(*batch, strict=True)]
+    numbers = params["dimension_numbers"]
+    sources = [list(enumerate(pair)) for pair in zip(*numbers[1], strict=True)]
     for side, entries in enumerate(operands):
-        taken = (*summed[side], *batch[side])
-        sources += [[(side, axis)] for axis in range(len(entries)) if axis not in taken]
+        sources += [[(side, axis)] for axis in Roles.of(numbers, side, len(entries)).kept]
     return [sources[natural] for natural in params["result_axes"]]
 
 

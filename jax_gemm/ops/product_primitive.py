@@ -16,8 +16,9 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jax_gemm import _compat
+from jax_gemm.lowering.decisions import Decision, natively_or_else, record
 from jax_gemm.lowering.product import lower_product
-from jax_gemm.lowering.route import Decision, describe, natively_or_else, record
+from jax_gemm.lowering.route import describe
 from jax_gemm.ops import invariant
 from jax_gemm.ops.per_shard import has_one_way, per_shard
 from jax_gemm.ops.rules import define_rules
@@ -133,7 +134,7 @@ def _batch(
 
 
 def _derivative(lhs: Any, rhs: Any, *, request: Request, **params: Any) -> jax.Array:
-    return product_p.bind(lhs, rhs, request=request._replace(derived=True), **params)
+    return product_p.bind(lhs, rhs, request=request.for_derivative(), **params)
 
 
 def _transpose(
@@ -155,7 +156,7 @@ def _transpose(
         return _compat.transpose_dot_general(natural, *operands, **dot)[0 if linear_in_lhs else 1]
 
     known = rhs if linear_in_lhs else lhs
-    result = reroute(pull_back, cotangent, known, request=request._replace(derived=True))
+    result = reroute(pull_back, cotangent, known, request=request.for_derivative())
     return [result, None] if linear_in_lhs else [None, result]
 
 

@@ -2,24 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_gemm.ops.bilinear import Product
+from jax_gemm.ops.axes import Axes, Roles, merged, sizes_of
+from jax_gemm.ops.bilinear import ProductOptions
 from jax_gemm.ops.group_sizes import group_starts
 from jax_gemm.ops.ragged_primitive import permuted, ragged_product, sorted_rows
-
-Axes = tuple[int, ...]
-
-
-class Roles(NamedTuple):
-    batch: Axes
-    summed: Axes
-    kept: Axes
 
 
 class RaggedAxes(NamedTuple):
@@ -30,18 +22,15 @@ class RaggedAxes(NamedTuple):
 
     @classmethod
     def of(cls, numbers: lax.RaggedDotDimensionNumbers, lhs_rank: int, rhs_rank: int) -> Self:
-        summed, batch = numbers.dot_dimension_numbers
-        groups = tuple(numbers.rhs_group_dimensions)
-
-        def roles(side: int, rank: int, others: Axes) -> Roles:
-            taken = (*batch[side], *summed[side], *others)
-            kept = (axis for axis in range(rank) if axis not in taken)
-            return Roles(tuple(batch[side]), tuple(summed[side]), tuple(kept))
-
+        dense, groups = numbers.dot_dimension_numbers, tuple(numbers.rhs_group_dimensions)
         (ragged,) = numbers.lhs_ragged_dimensions
-        return cls(roles(0, lhs_rank, ()), roles(1, rhs_rank, groups), ragged, groups)
+        return cls(
+            Roles.of(dense, 0, lhs_rank), Roles.of(dense, 1, rhs_rank, groups), ragged, groups
+        )
 
-    def multiply(self, product: Product, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
+    def multiply(
+        self, product: ProductOptions, lhs: Any, rhs: Any, sizes: Any, offset: Any
+    ) -> jax.Array:
         """Axes of the ragged one's role that come before it have sizes of their own, as a batch.
 
         Those that come after it make each of its steps several rows.
@@ -50,7 +39,7 @@ class RaggedAxes(NamedTuple):
         left, right = self.lhs, self.rhs
         role, others = (left.kept, left.summed) if self.groups else (left.summed, left.kept)
         place = role.index(self.ragged)
-        batch, before = _sizes(lhs, left.batch), _sizes(lhs, role[:place])
+        batch, before = sizes_of(lhs, left.batch), sizes_of(lhs, role[:place])
         groups = rhs.shape[self.groups[0]] if self.groups else sizes.shape[-1]
 
         find = functools.partial(
@@ -58,24 +47,26 @@ class RaggedAxes(NamedTuple):
         )
         starts = jnp.vectorize(find, signature="(g)->(s)")(sizes)
         starts = jnp.broadcast_to(starts, (*batch, *before, groups + 1))
-        starts *= jnp.asarray(math.prod(_sizes(lhs, role[place + 1 :])), "int32")
+        starts *= jnp.asarray(math.prod(sizes_of(lhs, role[place + 1 :])), "int32")
         starts = starts.reshape(math.prod(batch), math.prod(before), groups + 1)
-        a = _merged(lhs, left.batch, role[:place], role[place:], others)
-        kept = (*_sizes(lhs, left.kept), *_sizes(rhs, right.kept))
+        a = merged(lhs, left.batch, role[:place], role[place:], others)
+        kept = (*sizes_of(lhs, left.kept), *sizes_of(rhs, right.kept))
 
         if self.groups:
-            b = _merged(rhs, right.batch, self.groups, right.summed, right.kept)
+            b = merged(rhs, right.batch, self.groups, right.summed, right.kept)
 
             def share_stack(rows: jax.Array, stack: jax.Array, own: jax.Array) -> jax.Array:
                 return _each(lambda x, cuts: ragged_product(product, x, stack, cuts), rows, own)
 
             return _each(share_stack, a, b, starts).reshape(*batch, *kept)
-        b = _merged(rhs, right.batch, right.summed[:place], right.summed[place:], right.kept)
+        b = merged(rhs, right.batch, right.summed[:place], right.summed[place:], right.kept)
         sums = _each(functools.partial(_sum_groups, product), a, b, starts)
         return jnp.moveaxis(sums, 0, 1).reshape(groups, *batch, *kept)
 
 
-def _sum_groups(product: Product, a: jax.Array, b: jax.Array, starts: jax.Array) -> jax.Array:
+def _sum_groups(
+    product: ProductOptions, a: jax.Array, b: jax.Array, starts: jax.Array
+) -> jax.Array:
     """Sums over the first axis too."""
     if a.shape[0] == 1:
         return ragged_product(product, a[0], b[0], starts[0])
@@ -89,13 +80,3 @@ def _each(function: Any, *arrays: jax.Array) -> jax.Array:
     if arrays[0].shape[0] == 1:
         return function(*(x[0] for x in arrays))[None]
     return jax.vmap(function)(*arrays)
-
-
-def _sizes(array: jax.Array, axes: Axes) -> Sequence[int]:
-    return [array.shape[axis] for axis in axes]
-
-
-def _merged(array: jax.Array, *runs: Axes) -> jax.Array:
-    """With one axis for each run of axes."""
-    shape = [math.prod(_sizes(array, run)) for run in runs]
-    return lax.transpose(array, sum(runs, ())).reshape(shape)

@@ -1,5 +1,5 @@
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm import _compat, planner
 from jax_gemm.ops import operands
-from jax_gemm.ops.bilinear import Product, require_xla
+from jax_gemm.ops.bilinear import ProductOptions, require_xla
 from jax_gemm.ops.eager import jit_when_eager
 from jax_gemm.ops.product_primitive import reroute
 from jax_gemm.ops.ragged_axes import RaggedAxes
@@ -16,6 +16,14 @@ from jax_gemm.ops.twin import frozen
 
 _NAME = "ragged_dot"
 _PLAIN = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
+
+
+class RaggedOptions(NamedTuple):
+    numbers: lax.RaggedDotDimensionNumbers
+    precision: Any
+    preferred_element_type: Any
+    out_sharding: Any
+    request: planner.Request
 
 
 def ragged_dot(
@@ -76,6 +84,11 @@ def ragged_dot_general(
         [1.0, 0.0, 3.0]
     """
     planner.check_name(_NAME, implementation)
+    if not isinstance(ragged_dot_dimension_numbers, lax.RaggedDotDimensionNumbers):
+        raise TypeError(
+            f"{_NAME}: ragged_dot_dimension_numbers is {ragged_dot_dimension_numbers!r}, but must "
+            "be a lax.RaggedDotDimensionNumbers."
+        )
     arrays = (operands.as_array(_NAME, "lhs", lhs), operands.as_array(_NAME, "rhs", rhs))
     sizes, offset = operands.as_integers(_NAME, "group_sizes", group_sizes), None
     if group_offset is not None:
@@ -84,9 +97,12 @@ def ragged_dot_general(
             raise ValueError(
                 f"{_NAME}: group_offset has the shape {np.shape(offset)}, but must be one integer."
             )
-    static = (
-        *(ragged_dot_dimension_numbers, frozen(precision), preferred_element_type),
-        *(out_sharding, planner.Request(implementation)),
+    static = RaggedOptions(
+        ragged_dot_dimension_numbers,
+        frozen(precision),
+        preferred_element_type,
+        out_sharding,
+        planner.Request(implementation),
     )
     return _run(static, *arrays, sizes, offset)
 
@@ -94,9 +110,14 @@ def ragged_dot_general(
 def _checked_type(lhs: Any, rhs: Any, sizes: Any, offset: Any, numbers: Any, **options: Any) -> Any:
     """The result's type, or JAX's own error. With an offset, `rhs` may have any count of groups."""
     shape = np.shape(sizes)
-    if offset is not None and shape:
-        held = [np.shape(rhs)[x] for x in numbers.rhs_group_dimensions if 0 <= x < np.ndim(rhs)]
-        shape = (*shape[:-1], (*held, shape[-1])[0])
+    held = [np.shape(rhs)[x] for x in numbers.rhs_group_dimensions if 0 <= x < np.ndim(rhs)]
+    if held and shape and held[0] != shape[-1]:
+        if offset is None:
+            raise TypeError(
+                f"{_NAME}: group_sizes has {shape[-1]} groups, but rhs has {held[0]}. Give a size "
+                "for each, or pass group_offset."
+            )
+        shape = (*shape[:-1], held[0])
     avals = [jax.typeof(x) for x in (lhs, rhs)]
     plain = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
     function = functools.partial(
@@ -106,7 +127,9 @@ def _checked_type(lhs: Any, rhs: Any, sizes: Any, offset: Any, numbers: Any, **o
         return jax.eval_shape(function, *plain, jax.ShapeDtypeStruct(shape, "int32")).dtype
 
 
-def traced_ragged_dot(static: Any, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
+def traced_ragged_dot(
+    static: RaggedOptions, lhs: Any, rhs: Any, sizes: Any, offset: Any
+) -> jax.Array:
     """Of arguments that have been checked, or that JAX's own primitive was given."""
     numbers, precision, preferred, out_sharding, request = static
     options = {"precision": precision, "preferred_element_type": preferred}
@@ -119,7 +142,7 @@ def traced_ragged_dot(static: Any, lhs: Any, rhs: Any, sizes: Any, offset: Any) 
         }
         return reroute(functools.partial(lax.dot_general, **options), lhs, rhs, request=request)
 
-    product = Product(dtype, operands.settled_precision(precision), request)
+    product = ProductOptions(dtype, operands.settled_precision(precision), request)
     multiply = functools.partial(
         RaggedAxes.of(numbers, np.ndim(lhs), np.ndim(rhs)).multiply, product
     )

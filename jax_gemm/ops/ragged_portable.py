@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_gemm import _compat
 from jax_gemm.lowering.arithmetic import convert, sum_type
-from jax_gemm.ops.bilinear import Product
+from jax_gemm.ops.bilinear import ProductOptions
 
 _LEAST_HEIGHT = 8
 
@@ -42,7 +42,9 @@ class _Tiles:
         return jnp.where((rows >= self._firsts[tile]) & (rows < self._ends[tile]), inside, outside)
 
 
-def portable_product(a: jax.Array, b: jax.Array, starts: jax.Array, product: Product) -> jax.Array:
+def portable_product(
+    a: jax.Array, b: jax.Array, starts: jax.Array, product: ProductOptions
+) -> jax.Array:
     """The meaning of the ragged primitive."""
     rows, groups = a.shape[0], starts.shape[0] - 1
     shape = (rows, b.shape[2]) if b.ndim == 3 else (groups, a.shape[1], b.shape[1])

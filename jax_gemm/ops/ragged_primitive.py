@@ -18,7 +18,7 @@ from jax.interpreters import ad
 from jax_gemm import _compat
 from jax_gemm.lowering.arithmetic import convert
 from jax_gemm.lowering.ragged import lower_ragged
-from jax_gemm.ops.bilinear import Product, define_jvp, require_xla
+from jax_gemm.ops.bilinear import ProductOptions, define_jvp, require_xla
 from jax_gemm.ops.ragged_portable import portable_product
 from jax_gemm.ops.rules import define_rules, mapped_at
 
@@ -27,7 +27,7 @@ ragged_p = core.Primitive("jax_gemm_ragged_dot")
 MAX_ROWS = 2**30  # so that two counts of rows add up in int32
 
 
-def ragged_product(product: Product, a: Any, b: Any, starts: jax.Array) -> jax.Array:
+def ragged_product(product: ProductOptions, a: Any, b: Any, starts: jax.Array) -> jax.Array:
     check_rows(a.shape[0])
     return ragged_p.bind(*_compat.vary_together(a, b, starts), product=product)
 
@@ -39,18 +39,18 @@ def check_rows(rows: Any) -> None:
         )
 
 
-def _abstract_eval(a: Any, b: Any, starts: Any, *, product: Product) -> Any:
+def _abstract_eval(a: Any, b: Any, starts: Any, *, product: ProductOptions) -> Any:
     leading = a.shape[:1] if b.ndim == 3 else (starts.shape[0] - 1, a.shape[1])
     return _compat.unsplit_like(a, (*leading, b.shape[-1]), product.dtype)
 
 
-def _lower(ctx: Any, *operands: Any, product: Product) -> Any:
+def _lower(ctx: Any, *operands: Any, product: ProductOptions) -> Any:
     meaning = functools.partial(portable_product, product=product)
     return lower_ragged(ctx, operands, product.request, meaning, product.precision)
 
 
 def _batch(
-    axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], *, product: Product
+    axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], *, product: ProductOptions
 ) -> tuple[jax.Array, int]:
     mapped = [mapped_at(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
     shares_stack = axes[1] is None and mapped[1].ndim == 4
@@ -83,7 +83,9 @@ def permuted(array: jax.Array, order: jax.Array) -> jax.Array:
     return array.at[order].get(unique_indices=True, mode="promise_in_bounds")
 
 
-def _joined(product: Product, size: int, shares_stack: bool, a: Any, b: Any, starts: Any) -> Any:
+def _joined(
+    product: ProductOptions, size: int, shares_stack: bool, a: Any, b: Any, starts: Any
+) -> Any:
     """A batch as one product. Each operand has a first axis of `size`, or of 1 if it is shared."""
     rows, groups = a.shape[1], starts.shape[1] - 1
     order, starts = sorted_rows(jnp.broadcast_to(starts, (size, groups + 1)), rows, shares_stack)
@@ -100,7 +102,9 @@ def _joined(product: Product, size: int, shares_stack: bool, a: Any, b: Any, sta
     return permuted(result, places).reshape(size, rows, result.shape[1])
 
 
-def _transpose(cotangent: Any, a: Any, b: Any, starts: Any, *, product: Product) -> list[Any]:
+def _transpose(
+    cotangent: Any, a: Any, b: Any, starts: Any, *, product: ProductOptions
+) -> list[Any]:
     results: list[Any] = [None] * 3
     if isinstance(cotangent, ad.Zero):
         return results

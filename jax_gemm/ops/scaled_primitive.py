@@ -29,7 +29,7 @@ scaled_p = core.Primitive("jax_gemm_gemm")
 Labels = tuple[int, ...]
 
 
-class Product(NamedTuple):
+class LabelledProduct(NamedTuple):
     """Everything static. Each label is on two or three of the arrays."""
 
     lhs: Labels
@@ -69,12 +69,12 @@ class Product(NamedTuple):
     def unscaled(self, lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> jax.Array:
         return reroute(functools.partial(self.on_xla, dtype=dtype), lhs, rhs, request=self.request)
 
-    def derived(self, **changes: Any) -> "Product":
-        return self._replace(request=self.request._replace(derived=True), **changes)
+    def derived(self, **changes: Any) -> "LabelledProduct":
+        return self._replace(request=self.request.for_derivative(), **changes)
 
 
 def _formula(
-    product: Product,
+    product: LabelledProduct,
     multiply: Callable[..., jax.Array],
     lhs: Any,
     rhs: Any,
@@ -90,7 +90,9 @@ def _formula(
     return convert(total, product.dtype)
 
 
-def scaled_product(product: Product, lhs: Any, rhs: Any, alpha: Any, *added: Any) -> jax.Array:
+def scaled_product(
+    product: LabelledProduct, lhs: Any, rhs: Any, alpha: Any, *added: Any
+) -> jax.Array:
     """`added` is nothing, or beta and the addend. The scalars have the result's `sum_type`."""
     operands = (lhs, rhs, alpha, *added)
     one_product_serves_many = added and added[1].shape != product.shape(lhs, rhs)
@@ -99,11 +101,11 @@ def scaled_product(product: Product, lhs: Any, rhs: Any, alpha: Any, *added: Any
     return scaled_p.bind(*_compat.vary_together(*operands), product=product)
 
 
-def _abstract_eval(lhs: Any, rhs: Any, *_: Any, product: Product) -> Any:
+def _abstract_eval(lhs: Any, rhs: Any, *_: Any, product: LabelledProduct) -> Any:
     return _compat.unsplit_like(lhs, product.shape(lhs, rhs), product.dtype)
 
 
-def _lower(ctx: Any, *operands: Any, product: Product) -> Any:
+def _lower(ctx: Any, *operands: Any, product: LabelledProduct) -> Any:
     meaning = functools.partial(_formula, product, product.on_xla)
     has_addend = len(operands) > 3
     xla_can_fold = not product.alpha_is_traced and (product.beta_is_one or not has_addend)
@@ -112,7 +114,7 @@ def _lower(ctx: Any, *operands: Any, product: Product) -> Any:
 
 
 def _batch(
-    axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], *, product: Product
+    axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], *, product: LabelledProduct
 ) -> tuple[jax.Array, int | None]:
     lhs, rhs, *rest = operands
     scalars_vary = any(axis is not None for axis in axes[2:4])
@@ -134,7 +136,9 @@ def _batch(
     return scaled_p.bind(lhs, rhs, *rest, product=batched), place
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, product: LabelledProduct
+) -> tuple[Any, Any]:
     def with_tangent(operands: Sequence[Any], position: int) -> list[Any]:
         return [tangents[position] if at == position else x for at, x in enumerate(operands)]
 
@@ -154,7 +158,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, product: Product) -
     return scaled_p.bind(*primals, product=product), functools.reduce(lax.add, parts)
 
 
-def _transpose(cotangent: Any, *operands: Any, product: Product) -> list[Any]:
+def _transpose(cotangent: Any, *operands: Any, product: LabelledProduct) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * len(operands)
     lhs, rhs, alpha, *added = operands

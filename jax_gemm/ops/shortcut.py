@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jax_gemm import _compat
-from jax_gemm.lowering import route
+from jax_gemm.lowering import decisions
 from jax_gemm.ops.rules import define_rules
 
 shortcut_p = core.Primitive("jax_gemm_shortcut")
@@ -22,8 +22,12 @@ shortcut_p.multiple_results = True
 
 
 class Shortcut(abc.ABC):
-    has_rules = True  # JAX's transformations apply to it
     is_optional = True  # the plain piece heeds the caller's implementation too
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether JAX's transformations apply to it, and not to the plain piece."""
+        return True
 
     @abc.abstractmethod
     def __call__(self, *inputs: Any) -> Sequence[jax.Array]: ...
@@ -68,7 +72,7 @@ def _lower(ctx: Any, *operands: Any, plain: core.Jaxpr, fast: Shortcut) -> Any:
     def lowered(function: Callable[..., Any]) -> Any:
         return _compat.lower_function(function, ctx, operands, ctx.avals_in, several=True)
 
-    return route.natively_or_else(
+    return decisions.natively_or_else(
         lambda: lowered(fast), lambda: lowered(_as_function(plain)), fast.is_optional
     )
 

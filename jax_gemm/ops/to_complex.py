@@ -36,10 +36,12 @@ def _traced(_: None, real: Any, imag: Any) -> jax.Array:
     types = {"real": jax.typeof(real), "imag": jax.typeof(imag)}
     for name, aval in types.items():
         if aval.dtype not in (np.float32, np.float64):
-            raise TypeError(f"to_complex: {name} is {aval.dtype}, but must be float32 or float64.")
+            raise TypeError(
+                f"to_complex: {name} is {aval.dtype}, but must be float32 or float64. Cast it."
+            )
     first, second = types.values()
     if first.dtype != second.dtype and not (first.weak_type or second.weak_type):
-        raise TypeError(f"to_complex: real is {first.dtype}, but imag is {second.dtype}.")
+        raise TypeError(f"to_complex: real is {first.dtype}, but imag is {second.dtype}. Cast one.")
     try:
         jnp.broadcast_shapes(first.shape, second.shape)
     except (ValueError, TypeError):

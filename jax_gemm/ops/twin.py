@@ -13,6 +13,8 @@ from jax_gemm.ops.product_primitive import reroute
 
 def frozen(value: Any) -> Any:
     """`value` with its lists, ranges and arrays of axes as tuples, so that it can key a cache."""
+    if isinstance(value, jax.lax.DotAlgorithm):  # which is a tuple too
+        return value
     if hasattr(value, "tolist") and hasattr(value, "ndim") and not isinstance(value, type):
         value = value.tolist()
     return tuple(map(frozen, value)) if isinstance(value, list | tuple | range) else value

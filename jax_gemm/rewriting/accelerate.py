@@ -26,7 +26,8 @@ def accelerate(
     reach it as they are, so they may be anything.
 
     Args:
-        implementation, batch_invariant: As for `matmul`. They apply to every product.
+        implementation, batch_invariant: As for `matmul`. They apply to JAX's own products, and to
+            our `matmul`, `dot_general` and `einsum`. Our other functions keep their own.
 
     Examples:
         >>> def layer(x, w):
@@ -35,7 +36,10 @@ def accelerate(
         [[2.0, 2.0]]
     """
     if not callable(fn):
-        raise TypeError(f"accelerate: fn is a {type(fn).__name__}, not a function.")
+        raise TypeError(
+            f"accelerate: fn has the type {type(fn).__name__}, but must be a function. "
+            "Write accelerate(fn)(*args)."
+        )
     request = planner.checked_request("accelerate", implementation, batch_invariant)
 
     @functools.wraps(fn, updated=())

@@ -18,7 +18,7 @@ from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.ragged_primitive import ragged_p
 from jax_gemm.ops.shortcut import Shortcut
 from jax_gemm.planner import Request
-from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, variables
+from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, is_ours, variables
 from jax_gemm.rewriting.ragged import reroute_ragged
 from jax_gemm.rewriting.tail import Tail
 from jax_gemm.rewriting.translation import Translation
@@ -160,7 +160,7 @@ def _try(graph: Graph, request: Request, products: Sequence[Eqn], most: int) -> 
 def _dies_in(graph: Graph, eqn: Eqn, atom: Any) -> bool:
     """Whether a value was made in this jaxpr for `eqn` alone, and so may be overwritten."""
     producer = graph.producer(atom)
-    is_fresh = producer is not None and producer.primitive.name.startswith("jax_gemm")
+    is_fresh = producer is not None and is_ours(producer)
     return is_fresh and graph.users(atom) == [eqn] and not graph.is_returned(atom)
 
 

@@ -10,15 +10,15 @@ from jax import lax
 from jax.extend import core
 
 from jax_gemm.ops.gather_matmul import gather_matmul
-from jax_gemm.ops.shortcut import Shortcut
 from jax_gemm.rewriting.graph import Eqn, Graph, free_variables
 from jax_gemm.rewriting.patterns import (
-    Side,
+    Recognised,
     add_shortcut,
     aval_of,
     candidates,
     options_of,
     origin_of,
+    roles_of,
 )
 
 _CLAMPING = (lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
@@ -45,7 +45,7 @@ def _chosen(graph: Graph, eqn: Eqn, side: int) -> _Chosen | None:
     if gather is None or gather.primitive is not lax.gather_p or origin.conjugated or origin.dtypes:
         return None
     (stack, indices), numbers = gather.invars, gather.params["dimension_numbers"]
-    shape, roles = aval_of(stack).shape, Side.of(eqn, side)
+    shape, roles = aval_of(stack).shape, roles_of(eqn, side)
     takes_matrices = (
         len(shape) == 3
         and tuple(gather.params["slice_sizes"]) == (1, *shape[1:])
@@ -63,14 +63,13 @@ def _chosen(graph: Graph, eqn: Eqn, side: int) -> _Chosen | None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _AsGather(Shortcut):
-    eqn: Eqn
+class _AsGather(Recognised):
     chosen: tuple[_Chosen | None, ...]
     inputs: tuple[Any, ...]
 
     def __call__(self, *values: Any) -> list[jax.Array]:
         given = dict(zip(self.inputs, values, strict=True))
-        sides = [Side.of(self.eqn, side) for side in (0, 1)]
+        sides = [roles_of(self.eqn, side) for side in (0, 1)]
         # Each kept axis of the result counts pairs, or is among the rows or columns of a matrix.
         counts_pairs = [
             [bool(x and x.axes[axis] < len(x.axes) - 2) for axis in side.kept]

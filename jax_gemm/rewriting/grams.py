@@ -1,6 +1,5 @@
 """Finds the products of a matrix with its own conjugate transpose."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -11,27 +10,24 @@ from jax.extend import core
 from jax_gemm.elements import FLOATS
 from jax_gemm.lowering.arithmetic import kind_rank
 from jax_gemm.ops.gram import gram
-from jax_gemm.ops.shortcut import Shortcut
 from jax_gemm.rewriting.graph import Eqn, Graph, free_variables
 from jax_gemm.rewriting.patterns import (
-    Side,
+    Recognised,
     add_shortcut,
     aval_of,
     candidates,
     options_of,
     origin_of,
+    roles_of,
 )
 
 # With fewer rows one triangle saves less than mirroring it costs.
 _LEAST_GRAM_ROWS = {"float64": 4096, "complex128": 4096}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _AsGram(Shortcut):
-    eqn: Eqn
-
+class _AsGram(Recognised):
     def __call__(self, *inputs: Any) -> list[jax.Array]:
-        side = Side.of(self.eqn, 0)
+        side = roles_of(self.eqn, 0)
         batch, kept, _ = side.sizes(inputs[0])
         full = gram(side.as_matrices(inputs[0]), **options_of(self.eqn))
         return [lax.transpose(full.reshape(*batch, *kept, *kept), self.eqn.params["result_axes"])]
@@ -41,7 +37,7 @@ def recognise_grams(graph: Graph) -> None:
     hermitian: set[Any] = set()  # in their last two axes
     for eqn in candidates(graph):
         lhs, out = aval_of(eqn.invars[0]), aval_of(eqn.outvars[0])
-        side = Side.of(eqn, 0)
+        side = roles_of(eqn, 0)
         least = 2 if eqn.params["request"].name else _LEAST_GRAM_ROWS.get(lhs.dtype.name, 1024)
         is_large = math.prod(side.sizes(lhs)[1]) >= least and lhs.dtype.name in FLOATS
         if (
@@ -61,7 +57,7 @@ def _is_gram(graph: Graph, eqn: Eqn, hermitian: set[Any]) -> bool:
     if not is_shared or left.dtypes != right.dtypes:
         return False
     own, other = (
-        [[origin.axes[axis] for axis in role] for role in Side.of(eqn, side)]
+        [[origin.axes[axis] for axis in role] for role in roles_of(eqn, side)]
         for side, origin in enumerate((left, right))
     )
     is_real = aval_of(left.source).dtype.kind != "c"

@@ -1,39 +1,20 @@
 """What the passes that recognise a kind of product share."""
 
-import math
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax import lax
 
 from jax_gemm import _compat
+from jax_gemm.ops.axes import Roles
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.shortcut import Shortcut
 from jax_gemm.rewriting.graph import Eqn, Graph
 
 
-class Side(NamedTuple):
-    """The roles of one operand's axes."""
-
-    batch: tuple[int, ...]
-    kept: tuple[int, ...]
-    summed: tuple[int, ...]
-
-    @classmethod
-    def of(cls, eqn: Eqn, side: int) -> "Side":
-        summed, batch = (tuple(axes[side]) for axes in eqn.params["dimension_numbers"])
-        kept = (x for x in range(aval_of(eqn.invars[side]).ndim) if x not in (*summed, *batch))
-        return cls(batch, tuple(kept), summed)
-
-    def sizes(self, array: Any) -> list[list[int]]:
-        return [[array.shape[axis] for axis in role] for role in self]
-
-    def as_matrices(self, array: jax.Array) -> jax.Array:
-        """With the kept axes as rows."""
-        batch, kept, summed = self.sizes(array)
-        shape = (*batch, math.prod(kept), math.prod(summed))
-        return lax.transpose(array, sum(self, ())).reshape(shape)
+def roles_of(eqn: Eqn, side: int) -> Roles:
+    return Roles.of(eqn.params["dimension_numbers"], side, aval_of(eqn.invars[side]).ndim)
 
 
 def aval_of(atom: Any) -> Any:
@@ -56,6 +37,18 @@ def options_of(eqn: Eqn) -> dict[str, Any]:
         "preferred_element_type": aval_of(eqn.outvars[0]).dtype,
         "implementation": eqn.params["request"].name,
     }
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recognised(Shortcut):
+    """Another operation in a product's place."""
+
+    eqn: Eqn
+
+    @property
+    def has_rules(self) -> bool:
+        """A transformation leaves no way back, and a name may take the product but not this."""
+        return self.eqn.params["request"].name in (None, "native")
 
 
 def add_shortcut(

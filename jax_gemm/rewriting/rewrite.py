@@ -8,12 +8,12 @@ from jax.extend import core
 from jax_gemm import _compat
 from jax_gemm.checkpoint_policies import aware_of_our_products
 from jax_gemm.ops.product_primitive import product_p, swap_products
-from jax_gemm.planner import Request
+from jax_gemm.planner import Request, checked_request
 from jax_gemm.rewriting import fusion, gathers, grams, ragged
-from jax_gemm.rewriting.graph import Graph
+from jax_gemm.rewriting.graph import Graph, is_ours
 
-# Their jaxprs are kernels, are partitioned by rules of their own, or are rewritten already.
-_OPAQUE = ("pallas", "core_map", "mpmd_map", "custom_partitioning", "jax_gemm")
+# Their jaxprs are kernels, or are partitioned by rules of their own.
+_OPAQUE = ("pallas", "core_map", "mpmd_map", "custom_partitioning")
 
 # A function that is called twice stays one function, and JAX's own caches keep hitting.
 _cache: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -36,7 +36,7 @@ def _rewritten(jaxpr: core.Jaxpr, request: Request, regroups: bool) -> core.Jaxp
         grams.recognise_grams(graph)
         gathers.recognise_gathers(graph)
         fusion.fuse(graph, request)
-    ragged.reroute_ragged(graph, request)
+    ragged.reroute_ragged(graph, request, stays_with_xla=request.allows_xla and not regroups)
     eqns = graph.ordered()
     if len(eqns) == len(jaxpr.eqns) and all(x is y for x, y in zip(eqns, jaxpr.eqns, strict=True)):
         return jaxpr
@@ -47,9 +47,9 @@ def _with_nested_rewritten(eqn: core.JaxprEqn, request: Request, regroups: bool)
     if eqn.primitive is product_p:  # a direct call keeps what it asked for
         own = eqn.params["request"]
         invariant = own.batch_invariant or request.batch_invariant
-        merged = own._replace(name=own.name or request.name, batch_invariant=invariant)
-        return eqn.replace(params={**eqn.params, "request": merged})
-    if eqn.primitive.name.startswith(_OPAQUE):
+        merged = checked_request("accelerate", own.name or request.name, invariant)
+        return eqn.replace(params={**eqn.params, "request": merged._replace(derived=own.derived)})
+    if is_ours(eqn) or eqn.primitive.name.startswith(_OPAQUE):
         return eqn
 
     def edited(value: Any) -> Any:

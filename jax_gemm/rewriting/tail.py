@@ -11,7 +11,7 @@ from typing import Any
 
 from jax_gemm.elements import FLOATS
 from jax_gemm.epilogue import MAX_RESULTS
-from jax_gemm.rewriting.graph import Eqn, Graph, variables
+from jax_gemm.rewriting.graph import Eqn, Graph, is_ours, variables
 from jax_gemm.rewriting.translation import can_follow, is_translatable, only_rearranges
 
 # With these an operand may be made early, to be there when the product starts.
@@ -141,8 +141,7 @@ class Tail:
 
     def _is_in_memory(self, var: Any) -> bool:
         eqn = self._graph.producer(var)
-        is_product = eqn is not None and eqn.primitive.name.startswith("jax_gemm")
-        return eqn is None or is_product or self._is_wanted_whole(var)
+        return eqn is None or is_ours(eqn) or self._is_wanted_whole(var)
 
     def _cone(self, var: Any, through_loops: bool) -> tuple[set[Eqn], set[Any]]:
         found: set[Eqn] = set()

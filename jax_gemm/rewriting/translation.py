@@ -1,6 +1,5 @@
 """Translates the elementwise equations after a product into an epilogue."""
 
-import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from jax.extend import core
 
 from jax_gemm import _compat
 from jax_gemm.elements import ELEMENTS
-from jax_gemm.epilogue import OPERATIONS, Epilogue, Operand, Step, kind_of
+from jax_gemm.epilogue import OPERATIONS, Epilogue, Operand, Step, bits_of, kind_of
 from jax_gemm.lowering.views import row_major_strides
 from jax_gemm.rewriting.graph import Eqn
 
@@ -125,8 +124,7 @@ class Translation:
             parts = np.asarray(value, dtype)
             halves = (self._constant(x, x.dtype.name) for x in (parts.real, parts.imag))
             return self._step("complex", dtype, *halves)
-        (bits,) = struct.unpack("Q", struct.pack("d", float(np.asarray(value).astype(dtype))))
-        return self._step("constant", dtype, number=bits)
+        return self._step("constant", dtype, number=bits_of(float(np.asarray(value).astype(dtype))))
 
     def _operand(self, atom: Any, places: Places) -> int:
         walk: list[tuple[int, int]] = []

@@ -84,17 +84,15 @@ class DoubleTiles {
  public:
   template <class A, class B, class C>
   static void multiply(const A& a, const B& b, const C& c, int count) {
-    constexpr u32 kPerMatrix = Tiles::kRowWarps * Tiles::kColumnWarps;
     constexpr int kResultsARow = Form::kColumnLanes / 4;
     const int group = threadIdx.x % 32 / 4;
     const int member = threadIdx.x % 4;
     const int column_lane = group * Form::kColumnLanes / 8;
     const int depth_lane = member * Form::kDepthLanes / 4;
 #pragma unroll 1
-    for (u32 item = threadIdx.x / 32; item < count * kPerMatrix; item += Config::kThreads / 32) {
-      const int matrix = item / kPerMatrix;
-      const int row_slot = item % kPerMatrix / Tiles::kColumnWarps * kRowSlots;
-      const int column_slot = item % Tiles::kColumnWarps * kColumnSlots;
+    for (u32 item = threadIdx.x / 32; item < count * Share::kPerMatrix;
+         item += Config::kThreads / 32) {
+      const auto [matrix, row_slot, column_slot] = Share(item);
 
       double sums[kRowSlots / Form::kRowSlots][kColumnSlots][4] = {};
 #pragma unroll
@@ -161,10 +159,8 @@ class DoubleTiles {
   using Columns = LaneOrder<Config::kN, Form::kColumnLanes, 1, Tiles::kBlockedColumns>;
   using Depth = LaneOrder<Config::kK, Form::kDepthLanes, 1, Tiles::kBlockedDepth>;
 
-  // Of one warp.
-  static constexpr int kRowSlots =
-      ceil_div(Rows::kSlots, Tiles::kRowWarps* Form::kRowSlots) * Form::kRowSlots;
-  static constexpr int kColumnSlots = ceil_div(Columns::kSlots, Tiles::kColumnWarps);
+  using Share = WarpShare<Tiles, Rows, Columns, Form::kRowSlots>;
+  static constexpr int kRowSlots = Share::kRowSlots, kColumnSlots = Share::kColumnSlots;
 };
 
 }  // namespace jax_gemm

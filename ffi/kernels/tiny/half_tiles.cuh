@@ -1,5 +1,5 @@
-// Multiplies a run of 16-bit floats on the tensor cores, a warp to a matrix. Ordinary arithmetic
-// cannot keep up with memory at two bytes an element.
+// Multiplies a run of 16-bit floats on the tensor cores. Ordinary arithmetic cannot keep up with
+// memory at two bytes an element.
 #pragma once
 
 #include "common/half_mma.cuh"
@@ -7,7 +7,8 @@
 
 namespace jax_gemm {
 
-// Config::Tiles: kBlockedRows, kBlockedColumns, kBlockedDepth.
+// Config::Tiles: kBlockedRows, kBlockedColumns, kBlockedDepth, and kRowWarps and kColumnWarps, the
+// warps that share a matrix.
 template <class Config>
 class HalfTiles {
  public:
@@ -17,18 +18,22 @@ class HalfTiles {
     const int group = threadIdx.x % 32 / 4;
     const int member = threadIdx.x % 4;
 #pragma unroll 1
-    for (int matrix = threadIdx.x / 32; matrix < count; matrix += Config::kThreads / 32) {
-      u32 right[Columns::kSlots][kSteps][2];
+    for (int item = threadIdx.x / 32; item < count * int{Share::kPerMatrix};
+         item += Config::kThreads / 32) {
+      const auto [matrix, row_slot, column_slot] = Share(item);
+      u32 right[kColumnSlots][kSteps][2];
 #pragma unroll
-      for (int j = 0; j < Columns::kSlots; ++j) {
+      for (int j = 0; j < kColumnSlots; ++j) {
 #pragma unroll
         for (int pair = 0; pair < 2 * kSteps; ++pair) {
-          right[j][pair / 2][pair % 2] = load_pair<Columns>(b, matrix, group, j, member, 2 * pair);
+          right[j][pair / 2][pair % 2] =
+              load_pair<Columns>(b, matrix, group, column_slot + j, member, 2 * pair);
         }
       }
 #pragma unroll
-      for (int i = 0; i < Rows::kSlots; i += 2) {
-        float sums[Columns::kSlots][4] = {};
+      for (int own = 0; own < kRowSlots; own += 2) {
+        const int i = row_slot + own;
+        float sums[kColumnSlots][4] = {};
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
           u32 left[4];
@@ -38,15 +43,16 @@ class HalfTiles {
                 load_pair<Rows>(a, matrix, group, i + part % 2, member, 4 * step + part / 2 * 2);
           }
 #pragma unroll
-          for (int j = 0; j < Columns::kSlots; ++j) half_mma<In>(sums[j], left, right[j][step]);
+          for (int j = 0; j < kColumnSlots; ++j) half_mma<In>(sums[j], left, right[j][step]);
         }
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           if (!Rows::exists(group, i + half)) continue;
           const int row = Rows::index(group, i + half);
 #pragma unroll
-          for (int j = 0; j < Columns::kSlots; ++j) {
-            store(c, matrix, row, 2 * member, j, sums[j][2 * half], sums[j][2 * half + 1]);
+          for (int j = 0; j < kColumnSlots; ++j) {
+            store(c, matrix, row, 2 * member, column_slot + j, sums[j][2 * half],
+                  sums[j][2 * half + 1]);
           }
         }
       }
@@ -60,6 +66,9 @@ class HalfTiles {
   using Rows = LaneOrder<Config::kM, 8, 1, Tiles::kBlockedRows>;
   using Columns = LaneOrder<Config::kN, 8, 1, Tiles::kBlockedColumns>;
   using Depth = LaneOrder<Config::kK, 4, 2, Tiles::kBlockedDepth>;
+
+  using Share = WarpShare<Tiles, Rows, Columns, 2>;
+  static constexpr int kRowSlots = Share::kRowSlots, kColumnSlots = Share::kColumnSlots;
 
   // Two steps of k, packed. Past the edge both operands must be zero: a stray NaN would spread.
   template <class Side, class Operand>

@@ -1,3 +1,4 @@
+// How the lanes and warps of a block divide a matrix for the tensor cores.
 #pragma once
 
 #include "common/numeric.cuh"
@@ -22,6 +23,23 @@ struct LaneOrder {
            (index(kLanes - 1, slot) < kSize || index(lane, slot) < kSize);
   }
   static int clamped(int lane, int slot) { return min(index(lane, slot), kSize - 1); }
+};
+
+// One warp's part of a matrix, which Tiles::kRowWarps by Tiles::kColumnWarps share. Its rows come
+// kRowMultiple slots at a time.
+template <class Tiles, class Rows, class Columns, int kRowMultiple>
+struct WarpShare {
+  static constexpr u32 kPerMatrix = Tiles::kRowWarps * Tiles::kColumnWarps;
+  static constexpr int kRowSlots =
+      ceil_div(Rows::kSlots, kRowMultiple* Tiles::kRowWarps) * kRowMultiple;
+  static constexpr int kColumnSlots = ceil_div(Columns::kSlots, Tiles::kColumnWarps);
+
+  int matrix, row_slot, column_slot;
+
+  explicit WarpShare(u32 item)
+      : matrix(item / kPerMatrix),
+        row_slot(item % kPerMatrix / Tiles::kColumnWarps * kRowSlots),
+        column_slot(item % Tiles::kColumnWarps * kColumnSlots) {}
 };
 
 }  // namespace jax_gemm
