@@ -10,7 +10,7 @@ GPU_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda13)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard ffi/*.cc ffi/*.h)
 NATIVE_SOURCES := $(shell find ffi -type f) $(wildcard tests/*.cc)
 
-.PHONY: demo install test test-gpu test-packaging memcheck bench lint format
+.PHONY: demo install test test-gpu test-packaging memcheck racecheck initcheck bench lint format
 
 demo: $(VENV)/.installed$(GPU_EXTRA)
 	$(BIN)/python examples/su3_plaquettes.py
@@ -26,8 +26,8 @@ test-gpu: $(VENV)/.installed$(GPU_EXTRA)
 test-packaging: $(VENV)/.installed$(GPU_EXTRA)
 	$(BIN)/python -m pytest -m packaging $(PYTEST_ARGS)
 
-memcheck: $(VENV)/.installed$(GPU_EXTRA)
-	tests/memcheck.sh $(BIN)/python $(PYTEST_ARGS)
+memcheck racecheck initcheck: $(VENV)/.installed$(GPU_EXTRA)
+	tests/sanitize.sh $(BIN)/python $@ $(PYTEST_ARGS)
 
 bench: $(VENV)/.installed$(GPU_EXTRA)
 	$(BIN)/python -m jax_gemm bench

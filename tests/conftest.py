@@ -30,6 +30,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     parser.addoption("--seeds", type=int, default=24, help="random programs an implementation")
+    parser.addoption("--plain-stores", action="store_true", help="no TMA stores, for initcheck")
     parser.addoption(
         "--thin",
         action="append",

@@ -1,13 +1,15 @@
-"""Many calls and many shapes leave no host memory behind, once JAX's caches are cleared."""
+"""Many calls and many shapes leave no memory behind, once JAX's caches are cleared."""
 
 import ctypes
 import gc
+import os
 import sys
 
+import _jax_gemm_ffi
 import jax
 import numpy as np
 import pytest
-from support import ROOT, matmul_on, run_python
+from support import ROOT, common_dtype, each_implementation, matmul_on, run_python
 
 LIBC = ctypes.CDLL(None)
 
@@ -22,38 +24,60 @@ class MallocInfo(ctypes.Structure):
     )
 
 
+def gpu_bytes():
+    """In XLA's buffers, and all that the driver has given to any process."""
+    if jax.default_backend() == "cpu":
+        return 0, 0
+    from cuda.bindings import driver
+
+    driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(0)[1])[1])
+    status, free, total = driver.cuMemGetInfo()
+    assert status == driver.CUresult.CUDA_SUCCESS
+    return jax.devices()[0].memory_stats()["bytes_in_use"], total - free
+
+
 def in_use():
-    """Bytes from malloc, and Python's own blocks."""
+    """Bytes from malloc, Python's own blocks, the loaded kernels, and the GPU's bytes."""
     jax.clear_caches()
     # JAX 0.10 also keeps this record of every shape that any jitted function has seen.
     getattr(sys.modules["jax._src.pjit"], "_seen_qdds", {}).clear()
     gc.collect()
     LIBC.mallinfo2.restype = MallocInfo
     info = LIBC.mallinfo2()
-    return np.array([info.heap_bytes + info.mapped_bytes, sys.getallocatedblocks()])
+    on_host = info.heap_bytes + info.mapped_bytes, sys.getallocatedblocks()
+    return np.array([*on_host, _jax_gemm_ffi.loaded_kernel_count(), *gpu_bytes()])
 
 
-def left_by_each(row_counts):
-    matmul = matmul_on("host")
+def left_by_each(implementation, row_counts):
+    matmul, dtype = matmul_on(implementation), common_dtype(implementation)
     before = in_use()
+    operands = {rows: jax.device_put(np.ones((rows, 8), dtype)) for rows in {8, *row_counts}}
     for rows in row_counts:
-        matmul(np.ones((rows, 2), "float32"), np.ones((2, 3), "float32")).block_until_ready()
+        matmul(operands[rows], operands[8]).block_until_ready()
+    del operands
     return (in_use() - before) / len(row_counts)
 
 
-def check_what_is_left():
+def check_what_is_left(implementation):
     for row_counts, most_bytes in (
-        (np.ones(10_000, int), 20),  # the smallest allocation takes 32
+        (np.ones(100_000, int), 20),  # the smallest allocation takes 32. The heap wavers by 1 MB
         (np.arange(2, 502), 4096),  # XLA itself keeps about 2 KiB of each compilation
     ):
-        # A leak shows in every round, and what is set up once does not.
-        rounds = [left_by_each(part) for part in np.split(row_counts, 5)]
-        heap_bytes, blocks = np.median(rounds, axis=0)
-        assert heap_bytes < most_bytes and blocks < 1, rounds
+        # The first round also holds what is set up once.
+        rounds = [left_by_each(implementation, part) for part in np.split(row_counts, 5)]
+        print(rounds)
+        heap_bytes, blocks, kernels, buffer_bytes, driver_bytes = np.mean(rounds[1:], axis=0)
+        assert heap_bytes < most_bytes and blocks < 1 and kernels < 0.01, rounds
+        assert buffer_bytes <= 0, rounds
+        has_the_gpu_to_itself = "PYTEST_XDIST_WORKER" not in os.environ
+        assert not has_the_gpu_to_itself or driver_bytes * len(row_counts) < 4 << 20, rounds
 
 
 @pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs glibc 2.33")
-def test_nothing_leaks():
+@pytest.mark.heavy
+@each_implementation(("host", "hopper", "cublas"))  # one for each handler
+def test_nothing_leaks(implementation):
     """In a process of its own, where nothing that other tests left can be freed meanwhile."""
-    check = "import test_leaks; test_leaks.check_what_is_left()"
-    run_python(check, cwd=ROOT / "tests", JAX_PLATFORMS="cpu")
+    check = f"import test_leaks; test_leaks.check_what_is_left({implementation!r})"
+    platform = "cpu" if implementation == "host" else "cuda"
+    print(run_python(check, cwd=ROOT / "tests", JAX_PLATFORMS=platform))
