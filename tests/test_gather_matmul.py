@@ -140,6 +140,13 @@ def test_a_stack_past_32_bit_offsets(implementation):
     assert [np.unique(matrix).tolist() for matrix in np.asarray(result)] == [[32], [64], [128]]
 
 
+def test_a_stack_past_32_bit_offsets_on_the_host():
+    a = np.zeros((2**21 + 3, 32, 32), "int8")  # which takes no memory until it is copied
+    a[-1], b = 2, np.ones((32, 32), "int8")
+    result = jax_gemm.gather_matmul(a, b, np.int32([2, -1]), implementation="host")
+    assert [np.unique(matrix).tolist() for matrix in np.asarray(result)] == [[0], [64]]
+
+
 @each_route
 def test_nan_in_a_matrix_that_is_not_chosen_stays_there(implementation):
     a = np.ones((3, 8, 8), jnp.dtype(usual_dtype(implementation)))
