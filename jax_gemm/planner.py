@@ -130,7 +130,7 @@ def _refusal(name: str, problem: Problem, device: Device) -> str | None:
 
 
 def choose(problem: Problem, device: Device, request: Request) -> Choice:
-    promoted = dataclasses.replace(problem, real=(False, False))
+    promoted = problem.with_promoted_operands()
     posed = {name: problem if name in _TAKE_REAL_OPERANDS else promoted for name in IMPLEMENTATIONS}
     refusals = {name: _refusal(name, posed[name], device) for name in IMPLEMENTATIONS}
     able = [name for name, refusal in refusals.items() if refusal is None]

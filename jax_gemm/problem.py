@@ -228,6 +228,10 @@ class Problem:
         """The same, but with a matrix that indices choose read once for each pair."""
         return self.with_plain_batch().bytes
 
+    def with_promoted_operands(self) -> Self:
+        """As it is once XLA has made the real operand of a complex product complex."""
+        return dataclasses.replace(self, real=(False, False))
+
     def with_plain_batch(self) -> Self:
         """With indexing, the batch as one axis whose steps the indices take for a and b."""
         return dataclasses.replace(self, batch=self.batch_loops) if self.indexing else self

@@ -77,7 +77,7 @@ def ties_with_cublas(problem: Problem) -> bool:
 def work(problem: Problem, device: Device) -> list[Work]:
     staged, repacks = layout.stage(problem)
     tiling = best_tiling(staged, device, layout.has_aligned_result(staged))
-    waves, is_odd = ceil_div(tiling.cluster_tiles, tiling.clusters), not tiling.aligned_result
+    waves, is_odd = tiling.waves, not tiling.aligned_result
     loads = {
         "cycles": tiling.cycles,
         "cycles at the power limit": max(0, tiling.cycles - _COOL_CYCLES),

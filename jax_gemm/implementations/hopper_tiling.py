@@ -131,6 +131,10 @@ class Tiling:
         return ceil_div(self.cluster_tiles, ceil_div(self.cluster_tiles, most))
 
     @property
+    def waves(self) -> int:
+        return ceil_div(self.cluster_tiles, self.clusters)
+
+    @property
     def k_blocks(self) -> int:
         """For a sum over a ragged group, the number to expect."""
         depth_bytes = self.problem.k_size * self.problem.element_bytes("a")
@@ -197,7 +201,7 @@ class Tiling:
         if self.cluster > 1:  # its blocks hold each other up
             each_tile, once = each_tile + 400, once + 1500
 
-        waves = ceil_div(self.cluster_tiles, self.clusters)
+        waves = self.waves
         computing = waves * (self.k_blocks * k_block + each_tile) + once
         busy_blocks = self.cluster_tiles * self.cluster / waves
         rate = min(_MEMORY_BYTES_PER_CYCLE, _BLOCK_BYTES_PER_CYCLE * busy_blocks)

@@ -64,8 +64,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 def work(problem: Problem, device: Device) -> list[Work]:
     problem = problem.with_row_major_result()
     tile = plain_tile(problem, device)
-    tiles = arguments.tile_count(problem, tile.m, tile.n)
-    waves = ceil_div(tiles, tile.resident_blocks * device.multiprocessors)
+    tiles, waves = arguments.tile_count(problem, tile.m, tile.n), _waves(problem, device, tile)
     loads = {
         "bytes": problem.bytes,
         "products": _padded_products(problem, device, tile) * estimates.effort(problem),
@@ -96,8 +95,7 @@ def _indexed_seconds(problem: Problem, device: Device) -> float:
     problem = problem.with_row_major_result()
     tile = plain_tile(problem, device)
     rate = _RATE / estimates.effort(problem)
-    at_once = tile.resident_blocks * device.multiprocessors
-    waves = ceil_div(arguments.tile_count(problem, tile.m, tile.n), at_once)
+    waves = _waves(problem, device, tile)
     run, longer_run, sorting = problem.pairs / problem.batch_size, 0.0, 0.0
     if problem.sums_pairs:
         longer_run, sorting = 3 * math.sqrt(run), _SORT_SECONDS  # for random indices
@@ -121,6 +119,11 @@ def plain_tile(problem: Problem, device: Device) -> Tile:
     )
     usable = [x for x in tiles if not is_long or x.thread_rows * x.thread_columns <= 32]
     return best_tile(problem, device, usable)
+
+
+def _waves(problem: Problem, device: Device, tile: Tile) -> int:
+    at_once = tile.resident_blocks * device.multiprocessors
+    return ceil_div(arguments.tile_count(problem, tile.m, tile.n), at_once)
 
 
 def _depth(problem: Problem) -> int:

@@ -88,6 +88,7 @@ def work(problem: Problem, device: Device) -> list[Work]:
     waited_for = sum(pieces[at] for at in (0, 1) if vectors[at] * sizes[at] < 4)
     products = m * n * k * steps * (0.1 if tile.tensor_cores else estimates.effort(problem))
     waves = ceil_div(blocks, _WAVE_BLOCKS * device.multiprocessors)
+    busiest = ceil_div(blocks, device.multiprocessors) * products  # of one multiprocessor
     loads = {
         "bytes": problem.bytes,
         "moved bytes": blocks * sum(map(operator.mul, elements, sizes)),
@@ -97,20 +98,20 @@ def work(problem: Problem, device: Device) -> list[Work]:
         "outputs": blocks * elements[2],
         "blocks": blocks,
         "steps": waves * steps,
-        "products": ceil_div(blocks, device.multiprocessors) * products,
+        "products": busiest,
         "pieces of one block": waves * sum(pieces),
         "narrow pieces": waves * waited_for,
-        "bool products": (problem.dtype == "bool")
-        * ceil_div(blocks, device.multiprocessors)
-        * products,
+        "bool products": (problem.dtype == "bool") * busiest,
     }
     return [Work("skinny", loads), *estimates.partial_sums(problem, splits)]
 
 
 def advantage(problem: Problem, device: Device) -> str | None:
+    if not xla_indexing.gathers(problem):
+        return None
     _, n, k = _sizes(problem)
     copied = problem.pairs * n * k * problem.element_bytes("b")
-    wins = xla_indexing.gathers(problem) and copied >= 2 << 20 and suits(problem, device)
+    wins = copied >= 2 << 20 and suits(problem, device)
     return "XLA would first copy the chosen matrices" if wins else None
 
 

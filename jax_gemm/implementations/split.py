@@ -17,7 +17,6 @@ from jax_gemm.implementations import (
 )
 from jax_gemm.implementations.estimates import Work
 from jax_gemm.implementations.hopper_tiling import BOX_SIDE, CLUSTERS, WARP_ROWS, Tiling
-from jax_gemm.implementations.integers import ceil_div
 from jax_gemm.implementations.source import Fields, kernel_source
 from jax_gemm.implementations.split_parts import Operand, operands_of
 from jax_gemm.plan import Launch, Passes, Plan, Pointer, Pointers, Repack, Words
@@ -46,7 +45,7 @@ def suits(problem: Problem, device: Device) -> bool:
     """Whether it takes little memory, and is faster than cuBLAS."""
     if not (launches := work(problem, device)):
         return False
-    promoted = dataclasses.replace(problem, real=(False, False))
+    promoted = problem.with_promoted_operands()
     return estimates.seconds(launches) < estimates.seconds(cublas.work(promoted, device))
 
 
@@ -71,7 +70,7 @@ def work(problem: Problem, device: Device) -> list[Work]:
         "careful cycles" if _is_careful(tiling) else "cycles": tiling.cycles,
         "written bytes": staged.buffer_bytes("c"),
         "odd written bytes": staged.buffer_bytes("c") * (staged.n.size % 2),
-        "columns": ceil_div(tiling.cluster_tiles, tiling.clusters) * tiling.tile_n,
+        "columns": tiling.waves * tiling.tile_n,
     }
     return [*estimates.copies(staged, repacks), Work("split cut", cut), Work("split", product)]
 
