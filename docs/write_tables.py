@@ -55,10 +55,6 @@ def _products(results: Results, family: str) -> list[tuple[Workload, Result]]:
     return [(x, results[family, x.name]) for x in FAMILIES[family] if isinstance(x, Workload)]
 
 
-def _times(x: Result) -> list[str]:
-    return [f"{x.ours_us:.1f}", figure(x.xla_us, "{:.1f}"), figure(x.speedup, "{:.2f}x")]
-
-
 def _headlines(results: Results) -> Rows:
     for label, key in _HEADLINES.items():
         x = results[key]
@@ -71,9 +67,8 @@ def _beside_xla(results: Results) -> Rows:
         for x in _measured(results, family):
             rate = figure(x.tera_operations, "({:.1f} TOP/s)")
             share = f"{x.share_of_limit:.0%} of {x.limit}" if x.limit else rate
-            wall = f"{x.ours_wall_us:.0f} / {figure(x.xla_wall_us, '{:.0f}')}"
             ran, default = f"`{x.implementation}`", f"`{x.default}`"
-            yield family, x.workload, ran, *_times(x), share, wall, default
+            yield family, x.workload, ran, *x.time_cells(), share, x.wall_cell(), default
 
 
 def _rivals(results: Results) -> Rows:
@@ -86,7 +81,7 @@ def _rivals(results: Results) -> Rows:
 def _programs(results: Results) -> Rows:
     for x in _measured(results, "programs"):
         memory = " / ".join(f"{size / 2**20:.0f}" for size in x.temporary_bytes or ())
-        yield x.workload, *_times(x), memory
+        yield x.workload, *x.time_cells(), memory
 
 
 def _invariance(results: Results) -> Rows:
@@ -95,7 +90,7 @@ def _invariance(results: Results) -> Rows:
     for row, x in _products(results, "invariant"):
         kind = " ".join(filter(None, (SHORT_NAMES[row.dtype], row.precision)))
         cost = figure(x.speedup and 1 / x.speedup, "{:.2f}x")
-        cells.setdefault(kind, [kind]).extend([" / ".join(_times(x)[:2]), cost])
+        cells.setdefault(kind, [kind]).extend([" / ".join(x.time_cells()[:2]), cost])
     yield from cells.values()
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 from jax_gemm.bench import rivals, timing
+from jax_gemm.bench.console import figure
 from jax_gemm.bench.harness import Function, Harness, chosen
 from jax_gemm.bench.workloads import Workload
 from jax_gemm.elements import BYTE_TYPES, HALF_FLOATS
@@ -26,6 +27,14 @@ class Result:
     limit: str | None = None
     rivals_us: dict[str, float] = dataclasses.field(default_factory=dict)
     temporary_bytes: tuple[int, int] | None = None  # of a program: ours and XLA's
+
+    def time_cells(self) -> list[str]:
+        """Our time, XLA's and the ratio, for a table."""
+        ratio = figure(self.speedup, "{:.2f}x")
+        return [f"{self.ours_us:.1f}", figure(self.xla_us, "{:.1f}"), ratio]
+
+    def wall_cell(self) -> str:
+        return f"{self.ours_wall_us:.0f} / {figure(self.xla_wall_us, '{:.0f}')}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,12 +43,10 @@ def _cells(result: Result) -> list[str]:
     return [
         result.workload,
         result.implementation if result.correct else "WRONG",
-        figure(result.ours_us, "{:.1f}"),
-        figure(result.xla_us, "{:.1f}"),
-        figure(result.speedup, "{:.2f}x"),
+        *result.time_cells(),
         f"{result.share_of_limit:.0%} of {result.limit}" if result.limit else "-",
         figure(result.tera_operations, "{:.1f}"),
-        f"{result.ours_wall_us:.0f} / {figure(result.xla_wall_us, '{:.0f}')}",
+        result.wall_cell(),
         result.default,
     ]
 
