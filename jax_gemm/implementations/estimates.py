@@ -102,28 +102,30 @@ def tiled_loads(
         0 if splits > 1 and along else oddness(problem, x)
         for x, along in zip(BUFFERS, along_k, strict=False)
     )
-    odd = max(odd_a, odd_b)
+    odd_c = oddness(problem, "c")
     shares_sums = batch * splits == 1 and not is_exact(problem.dtype)  # cuBLAS does, by itself
+    products = batch * m * n * k
     padded = batch * round_up(few, 32) * round_up(many, 32) * round_up(k, 8)
+    steps = (not shares_sums) * k / splits
     tiles = batch * splits * ceil_div(m, 64) * ceil_div(n, 64)
     idle = round_up(tiles, device.multiprocessors) - tiles
     return {
         "bytes": a + b + c * splits,
         "written bytes": c * splits,
         "odd read bytes": odd_a * a + odd_b * b,
-        "odd written bytes": oddness(problem, "c") * c,
-        "products": batch * m * n * k,
-        "first products": min(batch * m * n * k, _RAMP_PRODUCTS),
-        "padding": padded - batch * m * n * k,
+        "odd written bytes": odd_c * c,
+        "products": products,
+        "first products": min(products, _RAMP_PRODUCTS),
+        "padding": padded - products,
         "idle products": (not shares_sums) * idle * min(m, 64) * min(n, 64) * k / splits,
-        "odd products": (odd_a**2 + odd_b**2) * batch * m * n * k,
-        "products into odd rows": oddness(problem, "c") * batch * m * n * k,
-        "products across k": (not all(along_k)) * batch * m * n * k,
+        "odd products": (odd_a**2 + odd_b**2) * products,
+        "products into odd rows": odd_c * products,
+        "products across k": (not all(along_k)) * products,
         "streamed elements": batch * many * k,
         "outputs": batch * m * n * splits,
         "lines": batch * many * splits,
         "matrices": batch * splits,
-        "steps": (not shares_sums) * k / splits,
-        "odd steps": odd * (not shares_sums) * k / splits,
+        "steps": steps,
+        "odd steps": max(odd_a, odd_b) * steps,
         "shared steps": shares_sums * math.sqrt(k),
     }
