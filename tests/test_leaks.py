@@ -5,11 +5,12 @@ import gc
 import os
 import sys
 
-import _jax_gemm_ffi
 import jax
 import numpy as np
 import pytest
 from support import ROOT, common_dtype, each_implementation, matmul_on, run_python
+
+from jax_gemm.runtime.extension import native
 
 LIBC = ctypes.CDLL(None)
 
@@ -45,7 +46,7 @@ def in_use():
     LIBC.mallinfo2.restype = MallocInfo
     info = LIBC.mallinfo2()
     on_host = info.heap_bytes + info.mapped_bytes, sys.getallocatedblocks()
-    return np.array([*on_host, _jax_gemm_ffi.loaded_kernel_count(), *gpu_bytes()])
+    return np.array([*on_host, native.loaded_kernel_count(), *gpu_bytes()])
 
 
 def left_by_each(implementation, row_counts):
