@@ -44,8 +44,9 @@ _UNMEASURED_MARGIN = 3  # on another architecture than the estimates'
 _LEAST_GAIN_SECONDS = 1.5e-6
 _SHORTEST_SECONDS = 7e-6  # a shorter product is not worth a kernel's compilation
 # cuBLAS guesses at its kernel, now and then badly, and `naive` is quick only on what L2 holds.
-# `tiny` yields a tie to `skinny`, whose speed depends less on how the sides divide.
-_HANDICAPS = {"cublas": 1.12, "naive": 1.3, "tiny": 1.08}
+_HANDICAPS = {"cublas": 1.12, "naive": 1.3}
+# Among our own kernels only: `skinny`'s speed depends less on how the sides divide.
+_TIE_BREAKS = {"tiny": 1.08}
 
 
 def _is_passed_over(name: str, able: Mapping[str, Problem]) -> bool:
@@ -55,11 +56,14 @@ def _is_passed_over(name: str, able: Mapping[str, Problem]) -> bool:
 
 
 def _fastest(able: Mapping[str, Problem], device: Device) -> tuple[float, str]:
-    options = []
-    for name in WORK.keys() & able.keys():
-        if not _is_passed_over(name, able) and (launches := WORK[name](able[name], device)):
-            options.append((_HANDICAPS.get(name, 1) * estimates.seconds(launches), name))
-    return min(options, default=(math.inf, ""))
+    seconds = {
+        name: _HANDICAPS.get(name, 1) * estimates.seconds(launches)
+        for name, work in WORK.items()
+        if name in able and not _is_passed_over(name, able)
+        if (launches := work(able[name], device))
+    }
+    fastest = min(seconds, key=lambda name: _TIE_BREAKS.get(name, 1) * seconds[name], default="")
+    return seconds.get(fastest, math.inf), fastest
 
 
 def better_than_xla(

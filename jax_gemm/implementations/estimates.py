@@ -103,6 +103,8 @@ def tiled_loads(
         for x, along in zip(BUFFERS, along_k, strict=False)
     )
     odd_c = oddness(problem, "c")
+    # However slightly a sum is misaligned, it rules out the fastest kernels.
+    has_odd_sums = (odd_a and along_k[0]) or (odd_b and along_k[1])
     shares_sums = batch * splits == 1 and not is_exact(problem.dtype)  # cuBLAS does, by itself
     products = batch * m * n * k
     padded = batch * round_up(few, 32) * round_up(many, 32) * round_up(k, 8)
@@ -119,6 +121,7 @@ def tiled_loads(
         "padding": padded - products,
         "idle products": (not shares_sums) * idle * min(m, 64) * min(n, 64) * k / splits,
         "odd products": (odd_a**2 + odd_b**2) * products,
+        "products of odd sums": bool(has_odd_sums) * products,
         "products into odd rows": odd_c * products,
         "products across k": (not all(along_k)) * products,
         "streamed elements": batch * many * k,
