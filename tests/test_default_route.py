@@ -223,6 +223,13 @@ def test_gather_matmul_and_its_gradient(target, dtype, sides, pairs, stack, expe
     assert chosen(both, *operands)[: len(expected)] == expected
 
 
+@pytest.mark.parametrize(("k", "tiles"), [(4096, "128x256 tiles"), (256, "128x128 tiles")])
+def test_a_gated_pair_takes_large_tiles_once_power_sets_its_pace(target, k, tiles):
+    layer = jax_gemm.accelerate(lambda x, w, v: jax.nn.silu(x @ w) * (x @ v))
+    x, w = spec("bfloat16", 8192, k), spec("bfloat16", k, 14336)
+    assert tiles in str(jax_gemm.explain(layer)(x, w, w))
+
+
 def test_the_cpu_stays_with_xla():
     assert default(dense_problem("complex64", 3, 3, 3, 2**20), CPU) == "xla"
 

@@ -12,13 +12,18 @@ from jax_gemm.implementations import (
 )
 from jax_gemm.implementations import hopper_layout as layout
 from jax_gemm.implementations.estimates import Work
-from jax_gemm.implementations.hopper_tiling import BOX_SIDE, WARP_ROWS, Tiling, best_tiling
+from jax_gemm.implementations.hopper_tiling import (
+    BOX_SIDE,
+    COOL_CYCLES,
+    WARP_ROWS,
+    Tiling,
+    best_tiling,
+)
 from jax_gemm.implementations.integers import ceil_div
 from jax_gemm.implementations.source import kernel_source
 from jax_gemm.plan import Launch, Passes, Plan, Words
 from jax_gemm.problem import BUFFERS, Problem
 
-_COOL_CYCLES = 300_000
 # Into its own product, as alpha, beta, a bias or a ReLU.
 _FOLDED_BY_XLA = {"add", "sub", "neg", "mul", "div", "max", "convert"}
 
@@ -80,7 +85,7 @@ def work(problem: Problem, device: Device) -> list[Work]:
     waves, is_odd = tiling.waves, not tiling.aligned_result
     loads = {
         "cycles": tiling.cycles,
-        "cycles at the power limit": max(0, tiling.cycles - _COOL_CYCLES),
+        "cycles at the power limit": max(0, tiling.cycles - COOL_CYCLES),
         "bytes": staged.bytes,
         "waves": waves,
         "steps": waves * tiling.k_blocks,

@@ -33,6 +33,7 @@ _PRODUCTS_PER_CYCLE = 2048  # of one multiprocessor. 8-bit blocks are twice as d
 _MEMORY_BYTES_PER_CYCLE = 2500
 _BLOCK_BYTES_PER_CYCLE = 24  # that one block's stages can draw from memory
 _LAUNCH_CYCLES = 3400
+COOL_CYCLES = 300_000  # a longer kernel runs at the power limit
 _LEAST_SPLIT_BLOCKS = 8
 _LONG_EPILOGUE = 64
 _INSTRUCTIONS_PER_CYCLE = 100  # over the threads of both consumers
@@ -197,12 +198,14 @@ class Tiling:
             each_tile *= len(fused.results)
             unhidden = max(0.25 * steps, 1.5 * steps - self.k_blocks * k_block)
             each_tile += unhidden if self.ping_pong else steps
-            k_block *= 1.06 if fused.is_gated and not self.ping_pong else 1
         if self.cluster > 1:  # its blocks hold each other up
             each_tile, once = each_tile + 400, once + 1500
 
         waves = self.waves
         computing = waves * (self.k_blocks * k_block + each_tile) + once
+        if self.parts == 1 and self.tile_m * self.tile_n <= 128 * 128:
+            # Small tiles load more for each product, and that power comes out of the clock rate.
+            computing += 0.05 * max(0, computing - COOL_CYCLES)
         busy_blocks = self.cluster_tiles * self.cluster / waves
         rate = min(_MEMORY_BYTES_PER_CYCLE, _BLOCK_BYTES_PER_CYCLE * busy_blocks)
         moving = self.problem.bytes / rate + 0.3 * waves * self.k_blocks * lines
