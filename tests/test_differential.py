@@ -48,6 +48,12 @@ def accepted_program(implementation, seed):
     pytest.fail(f"{implementation} takes none of these programs")
 
 
+def overflows(program, operands):
+    """A small result can hide a value on the way that float16 cannot hold."""
+    is_float16 = operands[0].dtype == np.float16
+    return is_float16 and not np.isfinite(on_cpu(program.plain, *operands)).all()
+
+
 def exact_case(program, dtype, seed):
     """Operands so sparse that no value on the way needs rounding, and the result for them."""
     operands = [integers(shape, dtype, seed + at) for at, shape in enumerate(program.shapes)]
@@ -55,12 +61,12 @@ def exact_case(program, dtype, seed):
         return operands, on_cpu(program.plain, *operands)
     digits = 8 if dtype == "bfloat16" else 40 if jnp.finfo(dtype).bits == 64 else 11  # TF32's
     rng = np.random.default_rng(seed)
-    operands = [widened(x) for x in operands]
-    while abs(expected := on_cpu(program.plain, *operands)).max() > 2**digits / 8:
+    while True:
+        expected = on_cpu(program.plain, *map(widened, operands))
+        is_small = abs(expected).max() <= 2**digits / 8
+        if (is_small and not overflows(program, operands)) or not any(x.any() for x in operands):
+            return operands, expected.astype(dtype)
         operands = [x * (rng.random(x.shape) < 0.7) for x in operands]
-        if not any(x.any() for x in operands):
-            break
-    return [np.asarray(x).astype(jnp.dtype(dtype)) for x in operands], expected.astype(dtype)
 
 
 @pytest.mark.parametrize(
