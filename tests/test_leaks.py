@@ -53,15 +53,19 @@ def left_by_each(implementation, row_counts):
     matmul, dtype = matmul_on(implementation), common_dtype(implementation)
     before = in_use()
     operands = {rows: jax.device_put(np.ones((rows, 8), dtype)) for rows in {8, *row_counts}}
-    for rows in row_counts:
-        matmul(operands[rows], operands[8]).block_until_ready()
-    del operands
+    for calls, rows in enumerate(row_counts, 1):
+        result = matmul(operands[rows], operands[8])
+        if calls % 100 == 0:  # on a GPU that other tests share, each wait takes a time slice
+            result.block_until_ready()
+    del operands, result
     return (in_use() - before) / len(row_counts)
 
 
 def check_what_is_left(implementation):
+    # With no leak the heap still wavers, by 1 MB on the CPU and by 5 MB beside a GPU.
+    calls = 100_000 if implementation == "host" else 600_000
     for row_counts, most_bytes in (
-        (np.ones(100_000, int), 20),  # the smallest allocation takes 32. The heap wavers by 1 MB
+        (np.ones(calls, int), 20),  # the smallest allocation takes 32
         (np.arange(2, 502), 4096),  # XLA itself keeps about 2 KiB of each compilation
     ):
         # The first round also holds what is set up once.
