@@ -62,7 +62,7 @@ def left_by_each(implementation, row_counts):
 
 
 def check_what_is_left(implementation):
-    # With no leak the heap still wavers, by 1 MB on the CPU and by 5 MB beside a GPU.
+    # The heap wavers by 1 MB on the CPU, and by 6 MB beside a GPU, with jnp.matmul too.
     calls = 100_000 if implementation == "host" else 600_000
     for row_counts, most_bytes in (
         (np.ones(calls, int), 20),  # the smallest allocation takes 32
