@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,6 @@ SHORT_NAMES = {
     "complex64": "c64",
     "complex128": "c128",
 }
-_first = operator.itemgetter(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Workload:
     def asked_for(self) -> Any:
         """As the `implementation` argument."""
         if self.implementation and self.planned_for:
-            return Pinned(self.implementation, _first, planned_for=self.planned_for)
+            return Pinned(self.implementation, planned_for=self.planned_for)
         return self.implementation
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_gemm.lowering import native
@@ -14,8 +15,9 @@ from jax_gemm.lowering.native import Native
 from jax_gemm.lowering.routes import Route
 from jax_gemm.lowering.site import Site
 from jax_gemm.lowering.views import view_of
-from jax_gemm.model.problem import Axis, Indexing, Operand, Problem, or_unit
+from jax_gemm.model.problem import BUFFERS, Axis, Buffer, Indexing, Operand, Problem, or_unit
 from jax_gemm.model.signature import Signature
+from jax_gemm.model.sorted_pairs import indexed_buffers
 from jax_gemm.routing.request import Request
 
 
@@ -54,7 +56,9 @@ def decide_indexed(
         problem = Problem(
             batch, m, n, (k,), a, b, arithmetic.result, indexing=Indexing(pairs, "c" in indexed)
         )
-        return Native(problem, views, functools.partial(_indexed_arrays, indexed, count))
+        arrays = functools.partial(_indexed_arrays, indexed, count)
+        as_ragged = functools.partial(_in_sorted_order, problem)
+        return Native(problem, views, arrays, in_sorted_order=as_ragged)
 
     return native.decide(site, operands, request, meaning, precision, as_native)
 
@@ -70,6 +74,53 @@ def _indexed_arrays(
         return Signature(a, b, reads[0], reads[1])
     # Sorted, the pairs of each matrix are a run that one block sums, in order and without atomics.
     # Pairs to drop have negative targets, and so come before the first run.
-    targets, *reads = lax.sort((given["c"], *reads), num_keys=1, is_stable=True)
-    starts = jnp.searchsorted(targets, lax.iota("int32", count + 1), method="scan_unrolled")
-    return Signature(a, b, reads[0], reads[1], starts.astype("int32"))
+    starts, a_reads, b_reads = _in_runs(given["c"], count, *reads)
+    return Signature(a, b, a_reads, b_reads, starts)
+
+
+def _in_runs(keys: jax.Array, count: int, *values: jax.Array) -> list[jax.Array]:
+    """Where the run of each key up to `count` starts, and the values in that order."""
+    keys, *ordered = lax.sort((keys, *values), num_keys=1, is_stable=True)
+    starts = jnp.searchsorted(keys, lax.iota("int32", count + 1), method="scan_unrolled")
+    return [starts.astype("int32"), *ordered]
+
+
+def _in_sorted_order(
+    problem: Problem,
+    multiply: Callable[[Signature[jax.Array], Sequence[int]], jax.Array],
+    a: jax.Array,
+    b: jax.Array,
+    index: jax.Array,
+) -> jax.Array:
+    """Arranges the buffers as `sorted_pairs.as_ragged` describes them."""
+    (stack,) = indexed_buffers(problem)
+    m, n, (k,), count = problem.m, problem.n, problem.k, problem.batch[BUFFERS.index(stack)].size
+    keys = index if stack == "c" else position_read(index)
+    starts, order = _in_runs(keys, count, lax.iota("int32", len(index)))
+
+    def sorted_rows(array: jax.Array, buffer: Buffer, down: Axis, across: Axis) -> jax.Array:
+        axes = (problem.batch[BUFFERS.index(buffer)], down, across)
+        stored = sorted(range(3), key=lambda at: -axes[at].stride(buffer))
+        array = array.reshape([axes[at].size for at in stored]).transpose(np.argsort(stored))
+        return lax.collapse(permuted(array, order), 0, 2)
+
+    if stack == "c":
+        a, b = sorted_rows(a, "a", k, m), sorted_rows(b, "b", k, n)
+        return multiply(Signature(a, b, starts=starts * k.size), (count, m.size, n.size))
+    if stack == "a":
+        a, b, m, n = sorted_rows(b, "b", n, k), a, n, m
+    else:
+        a = sorted_rows(a, "a", m, k)
+    rows = multiply(Signature(a, b, starts=starts * m.size), (len(a), n.size))
+    result = unpermuted(rows.reshape(len(index), m.size, n.size), order)
+    return result.mT if stack == "a" else result
+
+
+def permuted(array: jax.Array, order: jax.Array) -> jax.Array:
+    return array.at[order].get(unique_indices=True, mode="promise_in_bounds")
+
+
+def unpermuted(array: jax.Array, order: jax.Array) -> jax.Array:
+    """Undoes `permuted`. XLA gathers rows much faster than it scatters them."""
+    places = jnp.zeros_like(order).at[order].set(lax.iota("int32", len(order)), unique_indices=True)
+    return permuted(array, places)

@@ -35,6 +35,8 @@ class Native(NamedTuple):
     views: Sequence[View]  # of a and b
     arrays: Callable[..., Signature[jax.Array]] = Signature  # names the primitive's operands
     finish: Callable[[Plan, jax.Array], jax.Array] = lambda _, result: result
+    # For an indexed product, computes it with the function that it is given for the ragged one.
+    in_sorted_order: Callable[..., jax.Array] | None = None
 
 
 def decide(
@@ -70,10 +72,15 @@ def decide(
     if (plan := choice.plan) is None or is_dry_run():
         return Route.of(meaning, site, operands, Decision(product, choice))
 
-    def run(*arrays: jax.Array) -> jax.Array:
-        result = jax.ShapeDtypeStruct(out.shape, jnp.dtype(arithmetic.result))
-        (computed,) = call(choice, arithmetic, native.arrays(*arrays), [result])
+    def multiply(arrays: Signature[jax.Array], shape: Sequence[int]) -> jax.Array:
+        result = jax.ShapeDtypeStruct(shape, jnp.dtype(arithmetic.result))
+        (computed,) = call(choice, arithmetic, arrays, [result])
         return convert(native.finish(plan, computed), out.dtype)
+
+    def run(*arrays: jax.Array) -> jax.Array:
+        if native.in_sorted_order and choice.sorts_pairs:
+            return native.in_sorted_order(multiply, *arrays)
+        return multiply(native.arrays(*arrays), out.shape)
 
     route = Route.of(run, site, operands, Decision(product, choice))
     return route.on_sources(dict(enumerate(native.views)))

@@ -13,6 +13,7 @@ from jax_gemm.model.signature import Signature, numbered
 
 Buffer = Literal["a", "b", "c"]
 BUFFERS: tuple[Buffer, ...] = ("a", "b", "c")
+MAX_RAGGED_ROWS = 2**30  # so that two counts of rows add up in int32
 
 
 class Axis(NamedTuple):

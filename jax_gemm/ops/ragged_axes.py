@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_gemm.lowering.indexed import permuted
 from jax_gemm.ops.axes import Axes, Roles, merged, sizes_of
 from jax_gemm.ops.bilinear import ProductOptions
 from jax_gemm.ops.group_sizes import group_starts
-from jax_gemm.ops.ragged_primitive import permuted, ragged_product, sorted_rows
+from jax_gemm.ops.ragged_primitive import ragged_product, sorted_rows
 
 
 class RaggedAxes(NamedTuple):

@@ -17,18 +17,18 @@ from jax.interpreters import ad
 
 from jax_gemm import _compat
 from jax_gemm.lowering.arithmetic import convert
+from jax_gemm.lowering.indexed import permuted, unpermuted
 from jax_gemm.lowering.mesh.route import can_shard, on_shards_or_else
 from jax_gemm.lowering.mesh.shardwise import Shard, Shardwise
 from jax_gemm.lowering.ragged import decide_ragged
 from jax_gemm.lowering.routes import Route
 from jax_gemm.lowering.site import Site
+from jax_gemm.model.problem import MAX_RAGGED_ROWS
 from jax_gemm.ops.bilinear import ProductOptions, define_jvp, require_xla
 from jax_gemm.ops.ragged_portable import portable_product
 from jax_gemm.ops.rules import define_rules, mapped_at
 
 ragged_p = core.Primitive("jax_gemm_ragged_dot")
-
-MAX_ROWS = 2**30  # so that two counts of rows add up in int32
 
 
 def ragged_product(product: ProductOptions, a: Any, b: Any, starts: jax.Array) -> jax.Array:
@@ -37,9 +37,10 @@ def ragged_product(product: ProductOptions, a: Any, b: Any, starts: jax.Array) -
 
 
 def check_rows(rows: Any) -> None:
-    if isinstance(rows, int) and rows >= MAX_ROWS:
+    if isinstance(rows, int) and rows >= MAX_RAGGED_ROWS:
         raise ValueError(
-            f"ragged_dot: lhs has {rows} rows, with any batch, but must have fewer than {MAX_ROWS}."
+            f"ragged_dot: lhs has {rows} rows, with any batch, but must have fewer than "
+            f"{MAX_RAGGED_ROWS}."
         )
 
 
@@ -110,10 +111,6 @@ def sorted_rows(starts: jax.Array, rows: int, shares_stack: bool) -> tuple[jax.A
     return order, jnp.cumulative_sum(counts.ravel(), dtype="int32", include_initial=True)
 
 
-def permuted(array: jax.Array, order: jax.Array) -> jax.Array:
-    return array.at[order].get(unique_indices=True, mode="promise_in_bounds")
-
-
 def _joined(
     product: ProductOptions, size: int, shares_stack: bool, a: Any, b: Any, starts: Any
 ) -> Any:
@@ -129,8 +126,7 @@ def _joined(
         sums = ragged_product(product, a, permuted(end_to_end(b), order), starts)
         return sums.reshape(size, groups, *sums.shape[1:])
     result = ragged_product(product, a, end_to_end(b, 1 if shares_stack else size), starts)
-    places = jnp.zeros_like(order).at[order].set(lax.iota("int32", size * rows))
-    return permuted(result, places).reshape(size, rows, result.shape[1])
+    return unpermuted(result, order).reshape(size, rows, result.shape[1])
 
 
 def _transpose(

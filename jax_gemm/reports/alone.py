@@ -9,7 +9,8 @@ from jax.extend import core
 
 from jax_gemm import _compat
 from jax_gemm.lowering.neighbours import PARAMETER
-from jax_gemm.model.problem import BUFFERS, Problem, total_size
+from jax_gemm.model.problem import Problem, total_size
+from jax_gemm.model.sorted_pairs import indexed_buffers
 from jax_gemm.reports.callers import Place
 
 # A kernel reads an operand through these, so they set its layout and are kept with the product.
@@ -64,9 +65,7 @@ def _made_up(aval: Any, seed: int, problem: Problem | None) -> jax.Array:
 
 
 def _shortest_stack(problem: Problem) -> int:
-    are_indexed = (problem.a.is_indexed, problem.b.is_indexed, problem.sums_pairs)
     return min(
         total_size(axis for axis in problem.batch if axis.stride(buffer))
-        for buffer, is_indexed in zip(BUFFERS, are_indexed, strict=True)
-        if is_indexed
+        for buffer in indexed_buffers(problem)
     )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jax_gemm.model.plan import Repack
 from jax_gemm.model.problem import BUFFERS
+from jax_gemm.model.sorted_pairs import copied_buffers
 from jax_gemm.routing.candidates import Candidate, candidates
 from jax_gemm.routing.choice import Choice, Question
 
@@ -42,7 +43,8 @@ def copied_bytes(choice: Choice) -> int:
     if choice.plan is None or (problem := choice.problem) is None:
         return 0
     sizes = {problem.position(x): problem.element_bytes(x) for x in BUFFERS}
-    return sum(_elements(x) * sizes[position] for position, x in choice.plan.repacks.items())
+    repacked = sum(_elements(x) * sizes[position] for position, x in choice.plan.repacks.items())
+    return repacked + choice.sorts_pairs * sum(map(problem.buffer_bytes, copied_buffers(problem)))
 
 
 def _elements(repack: Repack) -> int:

@@ -16,6 +16,7 @@ from jax_gemm.reports.costs import best_of_ours
 from jax_gemm.reports.products import Lowered, Product
 from jax_gemm.reports.totals import Measured
 from jax_gemm.routing.choice import insisting_on
+from jax_gemm.routing.request import Pinned
 from jax_gemm.runtime import discovery, timing
 
 _ROUNDS = 5
@@ -65,27 +66,29 @@ def measure_products(lowered: Sequence[Lowered]) -> tuple[Product, ...]:
         key = (product, question and question.region.problem, decision.epilogue, count)
         if key not in known:
             function, arrays = alone.cut_out(place, question and question.unfused)
-            names = ["xla", *_rival(each)]
-            traces = (jax.jit(functools.partial(function)).trace(*arrays) for _ in names)
-            seconds = _seconds(list(map(_compiled, traces, names)), arrays)
-            known[key] = {name: x / count for name, x in zip(names, seconds, strict=True)}
+            ways = {"xla": "xla", **_rival(each)}
+            traces = (jax.jit(functools.partial(function)).trace(*arrays) for _ in ways)
+            seconds = _seconds(list(map(_compiled, traces, ways.values())), arrays)
+            known[key] = {name: x / count for name, x in zip(ways, seconds, strict=True)}
         return dataclasses.replace(product, measured_seconds=known[key])
 
     return tuple(map(measured, lowered))
 
 
-def _rival(lowered: Lowered) -> list[str]:
+def _rival(lowered: Lowered) -> dict[str, str | Pinned]:
     """The implementation to time beside XLA: the one that it has, or else the likeliest of ours."""
     choice = lowered.decision.choice
-    if choice.plan is not None:
-        return [choice.name]
-    best = best_of_ours(choice.question)
-    return [best.name] if best and best.fits else []
+    if choice.plan is None:
+        if not (best := best_of_ours(choice.question)) or not best.fits:
+            return {}
+        choice = choice._replace(name=best.name, problem=best.problem)
+    name = choice.name
+    return {name: Pinned(name, sorts_pairs=True) if choice.sorts_pairs else name}
 
 
-def _compiled(traced: Any, name: str | None) -> Any:
+def _compiled(traced: Any, way: str | Pinned | None) -> Any:
     """Debug callbacks are dropped, or each would print for every run."""
-    with insisting_on(name) if name else contextlib.nullcontext():
+    with insisting_on(way) if way else contextlib.nullcontext():
         return _compat.lowered_without_callbacks(traced, None, _compat.DEBUG_CALLBACKS).compile()
 
 

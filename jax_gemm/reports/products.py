@@ -119,6 +119,8 @@ def _kind(decision: Decision) -> list[str]:
         return [f"fused with{gate} {steps}"]
     if problem is not None and problem.gram:
         return ["as gram"]
+    if decision.choice.sorts_pairs:
+        return ["as gather_matmul, with its pairs sorted"]
     return ["as gather_matmul"] if problem is not None and problem.indexing else []
 
 

@@ -9,6 +9,7 @@ from jax_gemm.families.family import Family
 from jax_gemm.families.parts import estimates
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.pace import pace_of
+from jax_gemm.model import sorted_pairs
 from jax_gemm.model.device import Device
 from jax_gemm.model.problem import BUFFERS, Problem
 from jax_gemm.model.region import Fate, Region
@@ -31,7 +32,9 @@ _SPARE_BYTES = 64 << 20  # temporary memory allowed beyond twice the operands an
 
 class Candidate(NamedTuple):
     name: str
-    problem: Problem  # as this candidate takes it: with no epilogue if it leaves that to XLA
+    # As this candidate takes it: with no epilogue if it leaves that to XLA, and ragged if it sorts
+    # an indexed product's pairs.
+    problem: Problem
     seconds: float  # of the whole region
     cautious_seconds: float  # `seconds` plus a margin for error, to compare with XLA's `seconds`
     fits: bool = True  # within the memory that a call may take
@@ -46,10 +49,12 @@ def candidates(
     With `must_beat_xla`, it saves time by leaving out some whose cautious time exceeds XLA's time.
     """
     xla = xla_region.run_of(region, unfused, device) if device.is_gpu else None
+    forms = filter(None, (region.problem, unfused, sorted_pairs.as_ragged(region.problem)))
+    problems = dict.fromkeys(forms)
     able = [
         (family, problem)
         for family in FAMILIES.values()
-        for problem in map(family.posed, dict.fromkeys((region.problem, unfused)))
+        for problem in map(family.posed, problems)
         if family.competes_on(device)
         and not (must_beat_xla and xla and _is_sure_to_lose(family, problem, xla, device))
         and not family.obstacle(problem, device)
@@ -70,7 +75,11 @@ def _costed(
     family: Family, problem: Problem, region: Region, xla: XlaRun, device: Device
 ) -> Candidate:
     assert family.work is not None
-    own, forced = family.work(problem, device), list(_forced(problem, region, xla))
+    own, written = family.work(problem, device), problem
+    if sorted_pairs.is_sorted(problem, region.problem):
+        written = family.posed(region.problem)
+        own = [*own, *_sorting(problem, written.pairs)]
+    forced = list(_forced(written, region, xla))
     launches = own * (2 if region.problem.is_gated and not problem.is_gated else 1) + forced
     if problem.sums_pairs:
         launches.append(Work("sort", {"pairs": problem.pairs}))
@@ -96,6 +105,13 @@ def _costed(
         for each, touched in ((own, problem.bytes), (forced, moved))
     )
     return Candidate(family.name, problem, tied + others, cautious, fits)
+
+
+def _sorting(ragged: Problem, pairs: int) -> Iterator[Work]:
+    yield Work("sort", {"pairs": pairs})
+    for buffer in sorted_pairs.copied_buffers(ragged):
+        size = ragged.buffer_bytes(buffer)
+        yield Work("gather", {"bytes": size, "elements": size / ragged.element_bytes(buffer)}, size)
 
 
 def doubt_of(device: Device, dtype: str) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from jax_gemm.families import FAMILIES
 from jax_gemm.families.family import Family
+from jax_gemm.model import sorted_pairs
 from jax_gemm.model.device import TARGETS, Device
 from jax_gemm.model.elements import HALF_FLOATS
 from jax_gemm.model.plan import Plan
@@ -16,7 +17,7 @@ from jax_gemm.model.problem import Problem
 from jax_gemm.model.region import Region
 from jax_gemm.routing import tuning_file, tunings
 from jax_gemm.routing.candidates import Candidate, candidates
-from jax_gemm.routing.request import Request, refuse
+from jax_gemm.routing.request import Pinned, Request, checked_request, refuse
 from jax_gemm.routing.tuning_file import Tuning
 
 BY_NAME = "asked for by name"
@@ -42,14 +43,18 @@ class Choice(NamedTuple):
     problem: Problem | None = None  # as the family takes it
     question: Question | None = None  # None if only XLA could run it
 
+    @property
+    def sorts_pairs(self) -> bool:
+        return bool(self.question and sorted_pairs.is_sorted(self.problem, self.question.unfused))
 
-_insisted: contextvars.ContextVar[str | None] = contextvars.ContextVar("insisted", default=None)
+
+_insisted: contextvars.ContextVar[Request | None] = contextvars.ContextVar("insisted", default=None)
 
 
 @contextlib.contextmanager
-def insisting_on(name: str) -> Iterator[None]:
+def insisting_on(implementation: str | Pinned) -> Iterator[None]:
     """Gives this implementation every product that is lowered inside, whatever was asked for."""
-    token = _insisted.set(name)
+    token = _insisted.set(checked_request("explain", implementation))
     try:
         yield
     finally:
@@ -60,8 +65,7 @@ def choose(
     region: Region, device: Device, request: Request, unfused: Problem | None = None
 ) -> Choice:
     """How to run a region. If it has an epilogue, `unfused` is its problem without that."""
-    if name := _insisted.get():
-        request = Request(name)
+    request = _insisted.get() or request
     question = Question(region, device, request, unfused or region.problem)
     return _answer(*question)._replace(question=question)
 
@@ -70,7 +74,9 @@ def _answer(region: Region, device: Device, request: Request, unfused: Problem) 
     if request.name == "xla":
         return Choice("xla", BY_NAME)
     if request.name in FAMILIES:
-        if problem := _by_name(request.name, region.problem, unfused, device):
+        sorts = request.pinned and request.pinned.sorts_pairs
+        preferred = (sorts and sorted_pairs.as_ragged(region.problem)) or region.problem
+        if problem := _by_name(request.name, preferred, unfused, device):
             named = Candidate(request.name, problem, 0, 0)
             _, entry = tunings.obeyed(region, device, request.name, [named], named)
             tuned = f", and {_measured(device)}" if entry and entry.configuration else ""

@@ -8,12 +8,14 @@ from jax_gemm.model.problem import Feature
 
 
 class Pinned(NamedTuple):
-    """An `implementation` for tests and the benchmark: one family, in a chosen configuration."""
+    """An `implementation` for tests and measurements: one family, in a chosen configuration."""
 
     name: str
-    pick: Callable[[Sequence[Any]], Any]  # is given the legal configurations
+    # Is given the legal configurations. JAX takes a weak reference to it, so it is no `itemgetter`.
+    pick: Callable[[Sequence[Any]], Any] = lambda legal: legal[0]
     multiprocessors: int | None = None  # to plan for, in place of the GPU's own
     planned_for: str | None = None  # a target, for which the GPU then stands in
+    sorts_pairs: bool = False  # run an indexed product as a ragged one, where it can be
 
 
 class Request(NamedTuple):

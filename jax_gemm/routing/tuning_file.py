@@ -20,11 +20,12 @@ class Tuning(NamedTuple):
     fused: bool  # it takes the epilogue, if there is one
     configuration: Any  # None for the family's own choice
     speedup: float = 1  # of the whole tuned function, compared with the route that it had before
+    sorted: bool = False  # it runs an indexed product as a ragged one
 
     @property
-    def way(self) -> tuple[str, bool]:
+    def way(self) -> tuple[str, bool, bool]:
         """The candidate that it names, in whatever configuration."""
-        return self.implementation, self.fused
+        return self.implementation, self.fused, self.sorted
 
 
 def path() -> Path:
@@ -50,8 +51,8 @@ def _cards(stored: Any) -> dict[str, dict[str, Tuning]]:
         raise ValueError(f"it has version {version!r}, and this release reads {_VERSION}")
 
     def entry(x: Any) -> Tuning:
-        name, fused, configuration, speedup = (x[field] for field in Tuning._fields)
-        return Tuning(str(name), bool(fused), configuration, float(speedup))
+        name, fused, configuration, speedup = (x[field] for field in Tuning._fields[:4])
+        return Tuning(str(name), bool(fused), configuration, float(speedup), bool(x.get("sorted")))
 
     try:
         cards = stored["cards"].items()
@@ -94,6 +95,8 @@ def store(card: str, entries: Mapping[str, Tuning]) -> None:
                 _cards(stored := json.loads(file.read_bytes()))
             for key, x in entries.items():
                 fields = x._replace(configuration=as_stored(x.configuration))._asdict()
+                if not x.sorted:
+                    del fields["sorted"]
                 stored["cards"].setdefault(card, {})[key] = fields
             draft.write_text(json.dumps(stored, indent=1))
             if exists:

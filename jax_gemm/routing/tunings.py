@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jax_gemm.model.device import Device
 from jax_gemm.model.epilogue import FOLDED_BY_XLA, Epilogue
 from jax_gemm.model.region import Fate, Region
+from jax_gemm.model.sorted_pairs import is_sorted
 from jax_gemm.routing import tuning_file
 from jax_gemm.routing.candidates import Candidate
 from jax_gemm.routing.tuning_file import Tuning, as_stored
@@ -102,7 +103,8 @@ def exist(device: Device) -> bool:
 def _tuning_of(candidate: Candidate, region: Region) -> Tuning:
     is_fused = bool(candidate.problem.epilogue)
     is_declined = region.problem.epilogue and not is_fused
-    return DECLINED if is_declined else Tuning(candidate.name, is_fused, None)
+    sorts = is_sorted(candidate.problem, region.problem)
+    return DECLINED if is_declined else Tuning(candidate.name, is_fused, None, sorted=sorts)
 
 
 def obeyed(

@@ -9,7 +9,7 @@ import pytest
 
 import jax_gemm
 from jax_gemm.__main__ import main
-from jax_gemm.bench import checks, libraries, measure_program, operations, workloads
+from jax_gemm.bench import checks, harness, libraries, measure_program, operations, workloads
 from jax_gemm.bench.programs import FUSED
 from jax_gemm.runtime import timing
 
@@ -62,6 +62,11 @@ def test_bench_checks_every_kind_of_row(capsys, monkeypatch, family):
     capsys.readouterr()
     assert main(["bench", family, "--rounds", "1", "--json"]) == 1
     assert not any(row["correct"] for row in json.loads(capsys.readouterr().out)["rows"])
+
+
+@pytest.mark.parametrize("row", workloads.FAMILIES["mma"], ids=lambda row: row.name)
+def test_a_row_for_another_card_traces_and_takes_its_kernel(target, row):
+    assert harness.chosen(row, row.asked_for) == row.implementation
 
 
 def test_the_benchmark_check_refuses_nan():

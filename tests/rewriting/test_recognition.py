@@ -166,8 +166,9 @@ def test_the_gradient_of_a_table_gathers_no_matrices(target):
 
     gradient = jax.grad(loss, (0, 1))
     operands = spec("float32", 1000, 64, 64), spec("float32", 2**18, 64), spec("int32", 2**18)
-    assert "stablehlo.gather" in lowered_text(gradient, *operands)
-    assert "stablehlo.gather" not in lowered_text(jax_gemm.accelerate(gradient), *operands)
+    gathered = f"tensor<{2**18}x64x64xf32>"
+    assert gathered in lowered_text(gradient, *operands)
+    assert gathered not in lowered_text(jax_gemm.accelerate(gradient), *operands)
     table, x = normal("float64", (3, 4, 5), (6, 5))
     check(gradient, table, x, INDEX % 3, tolerance=1e-10)
 
