@@ -23,6 +23,7 @@ _ODD_MARGIN = 1.4  # for operands with unaligned lines: nine estimates in ten er
 _OUTER_PRODUCT_MARGIN = 2
 # On a card that was not timed, a win must survive a kernel this many times less efficient.
 _LISTED_CARD_DOUBT, _UNKNOWN_CARD_DOUBT = 2, 3
+_PERMUTING_DOUBT = 1.6  # an H100 takes this much longer to permute rows than a gather's rate says
 _LAUNCH_DOUBT_SECONDS = 1.5e-6
 _SHORTEST_SECONDS = 7e-6  # below this the estimates tell nothing
 _LEAST_GAIN_SECONDS = 0.3e-6
@@ -111,7 +112,8 @@ def _sorting(ragged: Problem, pairs: int) -> Iterator[Work]:
     yield Work("sort", {"pairs": pairs})
     for buffer in sorted_pairs.copied_buffers(ragged):
         size = ragged.buffer_bytes(buffer)
-        yield Work("gather", {"bytes": size, "elements": size / ragged.element_bytes(buffer)}, size)
+        loads = {"bytes": size, "elements": size / ragged.element_bytes(buffer)}
+        yield Work("gather", loads, size, _PERMUTING_DOUBT)
 
 
 def doubt_of(device: Device, dtype: str) -> int:
