@@ -5,65 +5,18 @@ from a folder that is given as the argument. Checks that both runs give the same
 """
 
 import sys
-from collections.abc import Callable
-from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import snapshot_download
-from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from gpt2_model import generate, load, next_token
 
 import jax_gemm
 
-Weights = dict[str, jax.Array]
-LAYERS, HEADS = 6, 12
 PROMPT = "The fastest way to multiply"
 
 
-def normalised(weights: Weights, name: str, x: jax.Array) -> jax.Array:
-    return jax.nn.standardize(x, epsilon=1e-5) * weights[f"{name}.weight"] + weights[f"{name}.bias"]
-
-
-def dense(weights: Weights, name: str, x: jax.Array) -> jax.Array:
-    return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
-
-
-def attention(weights: Weights, name: str, x: jax.Array) -> jax.Array:
-    heads = dense(weights, f"{name}.c_attn", x).reshape(len(x), 3, HEADS, -1)
-    query, key, value = jnp.unstack(heads, axis=1)
-    scores = jnp.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
-    shares = jax.nn.softmax(jnp.where(jnp.tri(len(x), dtype=bool), scores, -jnp.inf))
-    mixed = jnp.einsum("hqk,khd->qhd", shares, value).reshape(x.shape)
-    return dense(weights, f"{name}.c_proj", mixed)
-
-
-def next_token(weights: Weights, tokens: jax.Array, last: jax.Array) -> jax.Array:
-    """The likeliest token after `tokens[last]`. Those beyond it are padding."""
-    x = weights["wte.weight"][tokens] + weights["wpe.weight"][: len(tokens)]
-    for name in (f"h.{layer}" for layer in range(LAYERS)):
-        x += attention(weights, f"{name}.attn", normalised(weights, f"{name}.ln_1", x))
-        hidden = dense(weights, f"{name}.mlp.c_fc", normalised(weights, f"{name}.ln_2", x))
-        x += dense(weights, f"{name}.mlp.c_proj", jax.nn.gelu(hidden))
-    return jnp.argmax(weights["wte.weight"] @ normalised(weights, "ln_f", x[last]))
-
-
-def generate(
-    step: Callable[..., jax.Array], weights: Weights, prompt: list[int], count: int
-) -> list[int]:
-    tokens = np.pad(prompt, (0, count))
-    for place in range(len(prompt), len(tokens)):
-        tokens[place] = step(weights, tokens, place - 1)
-    return tokens.tolist()
-
-
 def main() -> None:
-    files = ["model.safetensors", "tokenizer.json"]
-    given = sys.argv[1:] or [snapshot_download("distilbert/distilgpt2", allow_patterns=files)]
-    stored, vocabulary = (str(Path(given[0], name)) for name in files)
-    weights = {x.removeprefix("transformer."): jnp.asarray(y) for x, y in load_file(stored).items()}
-    tokenizer = Tokenizer.from_file(vocabulary).compile()
+    weights, tokenizer = load("distilbert/distilgpt2")
     prompt = list(tokenizer.encode(PROMPT).ids)
 
     # On a CPU the default would leave everything to XLA, and our own loops there are slow.

@@ -8,6 +8,8 @@ from jax_gemm.ops.gather_matmul import gather_matmul
 from jax_gemm.ops.gemm import gemm
 from jax_gemm.ops.gram import gram
 from jax_gemm.ops.matmul import matmul
+from jax_gemm.ops.quantize import quantize
+from jax_gemm.ops.quantized import Quantized
 from jax_gemm.ops.ragged_dot import ragged_dot, ragged_dot_general
 from jax_gemm.ops.to_complex import to_complex
 from jax_gemm.reports.explain import explain
@@ -16,6 +18,7 @@ from jax_gemm.rewriting.accelerate import accelerate
 from jax_gemm.rewriting.enabling import disable, enable
 
 __all__ = [
+    "Quantized",
     "accelerate",
     "checkpoint_policies",
     "disable",
@@ -28,6 +31,7 @@ __all__ = [
     "gemm",
     "gram",
     "matmul",
+    "quantize",
     "ragged_dot",
     "ragged_dot_general",
     "to_complex",

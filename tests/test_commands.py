@@ -13,7 +13,7 @@ from jax_gemm.__main__ import main
 
 def run_example(name, platform):
     code = f"import runpy; runpy.run_path('examples/{name}.py', run_name='__main__')"
-    return run_python(code, JAX_PLATFORMS=platform)
+    return run_python(f"import sys; sys.path.append('examples'); {code}", JAX_PLATFORMS=platform)
 
 
 def test_info(capsys, target):
@@ -77,12 +77,24 @@ def test_the_examples_that_check_their_answers(platform, example, kernel):
     assert output.endswith("the answer is right\n")
 
 
-def test_a_pretrained_model_gives_the_same_tokens():
+def require_model(repository):
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+        hub.hf_hub_download(repository, "config.json")
     except OSError:
         pytest.skip("needs the Hugging Face hub")
+
+
+def test_a_pretrained_model_in_int4_loses_little():
+    require_model("openai-community/gpt2")
+    output = run_example("gpt2_int4", "cpu")
+    before, after = map(float, re.findall(r"loss (\S+)", output))
+    assert 2 < before < 4 and after != before
+    assert output.endswith("the int4 model is nearly as good\n")
+
+
+def test_a_pretrained_model_gives_the_same_tokens():
+    require_model("distilbert/distilgpt2")
     output = run_example("distilgpt2", "cpu")
     assert "ran on: host\n" in output and output.endswith("the tokens are the same\n")
 
@@ -108,7 +120,7 @@ def test_the_example_of_accelerate_fuses(target, capsys):
     assert re.search(r"hopper .*\n.*\n.*fused with .*tanh", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("page", ["blas", "ragged"])
+@pytest.mark.parametrize("page", ["blas", "ragged", "quantized"])
 def test_the_examples_of_a_page_print_what_they_say(capsys, page):
     for example in examples_in(f"docs/{page}.md"):
         exec(example, {})

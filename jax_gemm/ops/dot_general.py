@@ -4,14 +4,15 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_gemm.ops.quantized import Quantized
 from jax_gemm.ops.twin import frozen, twin
 
-_dot_general = twin("dot_general", lax.dot_general)
+_dot_general = twin("dot_general", lax.dot_general, ("lhs", "rhs"))
 
 
 def dot_general(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: ArrayLike | Quantized,
+    rhs: ArrayLike | Quantized,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,

@@ -21,7 +21,8 @@ def jit_when_eager(name: str, function: Callable[..., jax.Array]) -> Callable[..
 
     def call(static: Any, *arrays: Any) -> jax.Array:
         # Inside a transformation, a jit of our own would hide the caller's `a.T` from the lowering.
-        run = function if any(isinstance(x, jax.core.Tracer) for x in arrays) else jitted
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays))
+        run = function if is_traced else jitted
         return run(static, *arrays)
 
     return call

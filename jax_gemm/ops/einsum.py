@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jax_gemm.ops.operands import not_an_array
 from jax_gemm.ops.twin import frozen, twin
 
 
@@ -53,10 +54,7 @@ def einsum(
         subscripts = frozen([*arguments[1:paired:2], *arguments[paired:]])
     for position, operand in enumerate(operands):
         if isinstance(operand, list | tuple):
-            raise TypeError(
-                f"einsum: operand {position} is a {type(operand).__name__}, not an array. "
-                "Convert it with jnp.asarray."
-            )
+            raise not_an_array("einsum", f"operand {position}", operand)
     if batch_invariant and not isinstance(optimize, list | tuple):
         optimize = False  # the best order of several products depends on the batch
     return _einsum(

@@ -4,14 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_gemm.ops.quantized import Quantized
 from jax_gemm.ops.twin import twin
 
-_matmul = twin("matmul", jnp.matmul)
+_matmul = twin("matmul", jnp.matmul, ("a", "b"))
 
 
 def matmul(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | Quantized,
+    b: ArrayLike | Quantized,
     *,
     precision: jax.lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -21,7 +22,8 @@ def matmul(
 ) -> jax.Array:
     """`jax.numpy.matmul`, on the fastest known implementation.
 
-    Shapes, types, errors and the other arguments are those of `jax.numpy.matmul`.
+    Shapes, types, errors and the other arguments are those of `jax.numpy.matmul`. An operand may
+    also be a `Quantized`.
 
     Args:
         implementation: None takes the fastest known, XLA included. "native" takes the best of

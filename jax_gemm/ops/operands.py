@@ -21,9 +21,13 @@ def as_array(operation: str, name: str, value: Any) -> Any:
         return value
     if getattr(value, "__jax_array__", None):
         return value.__jax_array__()
-    raise TypeError(
-        f"{operation}: {name} is a {type(value).__name__}, not an array. "
-        "Convert it with jnp.asarray."
+    raise not_an_array(operation, name, value)
+
+
+def not_an_array(operation: str, name: str, value: Any) -> TypeError:
+    remedy = "its dequantize()" if hasattr(value, "dequantize") else "jnp.asarray"
+    return TypeError(
+        f"{operation}: {name} is a {type(value).__name__}, not an array. Convert it with {remedy}."
     )
 
 

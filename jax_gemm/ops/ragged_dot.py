@@ -11,6 +11,7 @@ from jax_gemm.ops import operands
 from jax_gemm.ops.bilinear import ProductOptions
 from jax_gemm.ops.eager import jit_when_eager
 from jax_gemm.ops.product_primitive import reroute
+from jax_gemm.ops.quantized import Quantized, plain
 from jax_gemm.ops.ragged_axes import RaggedAxes
 from jax_gemm.ops.twin import frozen
 from jax_gemm.routing.request import Request, checked_request
@@ -28,8 +29,8 @@ class RaggedOptions(NamedTuple):
 
 
 def ragged_dot(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: ArrayLike | Quantized,
+    rhs: ArrayLike | Quantized,
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -63,8 +64,8 @@ def ragged_dot(
 
 
 def ragged_dot_general(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: ArrayLike | Quantized,
+    rhs: ArrayLike | Quantized,
     group_sizes: ArrayLike,
     ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
     precision: lax.PrecisionLike = None,
@@ -90,7 +91,10 @@ def ragged_dot_general(
             f"{_NAME}: ragged_dot_dimension_numbers is {ragged_dot_dimension_numbers!r}, but must "
             "be a lax.RaggedDotDimensionNumbers."
         )
-    arrays = (operands.as_array(_NAME, "lhs", lhs), operands.as_array(_NAME, "rhs", rhs))
+    arrays = [
+        x if isinstance(x, Quantized) else operands.as_array(_NAME, name, x)
+        for name, x in (("lhs", lhs), ("rhs", rhs))
+    ]
     sizes, offset = operands.as_integers(_NAME, "group_sizes", group_sizes), None
     if group_offset is not None:
         offset = operands.as_integers(_NAME, "group_offset", group_offset)
@@ -120,17 +124,18 @@ def _checked_type(lhs: Any, rhs: Any, sizes: Any, offset: Any, numbers: Any, **o
             )
         shape = (*shape[:-1], held[0])
     avals = [jax.typeof(x) for x in (lhs, rhs)]
-    plain = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+    unsharded = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
     function = functools.partial(
         lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers, **options
     )
     with _compat.without_mesh():
-        return jax.eval_shape(function, *plain, jax.ShapeDtypeStruct(shape, "int32")).dtype
+        return jax.eval_shape(function, *unsharded, jax.ShapeDtypeStruct(shape, "int32")).dtype
 
 
 def _traced(static: RaggedOptions, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
     """The ragged product of arguments that we have checked, or that JAX's own primitive took."""
     numbers, precision, preferred, out_sharding, request = static
+    lhs, rhs = plain(_NAME, "lhs", lhs), plain(_NAME, "rhs", rhs)
     options = {"precision": precision, "preferred_element_type": preferred}
     dtype = _checked_type(lhs, rhs, sizes, offset, numbers, **options)
     (ragged,), (_, (batch, _)) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers

@@ -1,11 +1,12 @@
 """Calls one of JAX's own functions with its products rerouted."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from jax_gemm.ops import quantized
 from jax_gemm.ops.eager import jit_when_eager
 from jax_gemm.ops.product_primitive import reroute
 from jax_gemm.routing.request import checked_request
@@ -20,13 +21,20 @@ def frozen(value: Any) -> Any:
     return tuple(map(frozen, value)) if isinstance(value, list | tuple | range) else value
 
 
-def twin(operation: str, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Wraps `function` to reroute its products. Pass arrays by position, and options by keyword."""
+def twin(
+    operation: str, function: Callable[..., jax.Array], names: Sequence[str] = ()
+) -> Callable[..., jax.Array]:
+    """Wraps `function` to reroute its products. Pass arrays by position, and options by keyword.
+
+    `names` are those of the arrays in errors, which otherwise number them.
+    """
 
     def traced(static: Any, *arrays: Any) -> jax.Array:
         request, options = static
         bound = functools.partial(function, **dict(options))
-        return reroute(bound, *arrays, request=request)
+        labels = names or [f"operand {position}" for position in range(len(arrays))]
+        widened = map(functools.partial(quantized.plain, operation), labels, arrays)
+        return reroute(bound, *widened, request=request)
 
     run = jit_when_eager(operation, traced)
 
