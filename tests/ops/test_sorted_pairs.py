@@ -17,6 +17,7 @@ from support import (
 )
 
 import jax_gemm
+from jax_gemm.lowering import indexed
 from jax_gemm.routing import tuning_file, tunings
 from jax_gemm.routing.request import Pinned
 from jax_gemm.routing.tuning_file import Tuning
@@ -148,3 +149,14 @@ def test_a_lookup_in_a_loop_keeps_float32_accuracy_and_the_fill():
         expected[index == number] = x[1, index == number] @ matrix.T @ matrix.T
     np.testing.assert_array_equal(actual[0], x[0])
     np.testing.assert_allclose(actual[1], expected, rtol=0, atol=2e-5)
+
+
+def test_explain_measures_the_sorted_route_and_not_the_plain_one(monkeypatch):
+    sorted_calls, arrange = [], indexed._in_sorted_order
+    monkeypatch.setattr(
+        indexed, "_in_sorted_order", lambda *x: sorted_calls.append(x) or arrange(*x)
+    )
+    operands = integers((PAIRS, 1, 8), "float32"), integers((5, 8, 8), "float32"), None, INDEX
+    (product,) = jax_gemm.explain(sorting("host"), measure=True)(*operands).products
+    assert set(product.measured_seconds) == {"xla", "host"}
+    assert len(sorted_calls) == 2  # in the whole function, and alone
