@@ -16,7 +16,7 @@ from jax._src.interpreters import mlir as private_mlir
 from jax._src.interpreters.mlir import _platforms_for_eqn
 from jax._src.lax.lax import ragged_dot_general_p
 from jax.extend import core, source_info_util
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 # The parameters of `lax.dot_general_p` that we understand. Newer versions add others.
@@ -385,6 +385,17 @@ def is_known_whole(avals: Sequence[Any]) -> bool:
 def producer(value: Any) -> Any:
     """The MLIR operation that made `value`, or None for an argument."""
     return None if isinstance(value.owner, mlir.ir.Block) else value.owner.operation
+
+
+def first_through_call(ctx: Any, name: str, operands: Sequence[Any]) -> Any:
+    """The first operand, passed through a function that also takes the others. XLA inlines it."""
+    types, module = [x.type for x in operands], ctx.module_context
+    with mlir.ir.InsertionPoint(module.module.body):
+        function = func.FuncOp(name, (types, types[:1]), visibility="private")
+    module.symbol_table.insert(function)
+    with mlir.ir.InsertionPoint(block := function.add_entry_block()):
+        func.ReturnOp([block.arguments[0]])
+    return func.CallOp(function, list(operands)).result
 
 
 def is_kept_argument(value: Any) -> bool:

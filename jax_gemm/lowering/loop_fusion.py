@@ -9,10 +9,11 @@ from jax_gemm.model.epilogue import FOLDED_BY_XLA, OPERATIONS
 from jax_gemm.model.region import Fate, Origin
 
 MOST_SOURCES = 8  # a value that is made from more arrays than this is taken to be stored
+WIDENED = "widened.by_jax_gemm"  # a primitive, and the function that it is lowered to
 
 # These sets hold the names of JAX's primitives.
 _VIEWS = {"transpose", "reshape", "squeeze", "conj", "copy", "name", "stop_gradient", "pvary"}
-_VIEWS |= {"sharding_constraint", "reshard"}
+_VIEWS |= {"sharding_constraint", "reshard", WIDENED}
 _SLICES = {"slice", "dynamic_slice", "split"}
 _SCALINGS = {*FOLDED_BY_XLA, "add_any", "convert_element_type"}
 _LOOPS = {*OPERATIONS, *_SCALINGS, *_VIEWS, *_SLICES, "broadcast_in_dim", "select_n", "clamp"}
@@ -74,6 +75,8 @@ def _is_aligned_slice(eqn: Any) -> bool:
 
 def made_by(eqn: Any, inputs: Sequence[Made], var: Any) -> Made:
     name, out = eqn.primitive.name, var.aval
+    if name == WIDENED:
+        return inputs[0]
     origins = [x.origin for x in inputs]
     large = [x for x, atom in zip(origins, eqn.invars, strict=True) if _size(atom.aval) > 1]
     if name in ("add", "add_any", "sub", "max"):

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_gemm.lowering.arithmetic import sum_type
 from jax_gemm.ops import operands
+from jax_gemm.ops.widened_primitive import mark_widened
 
 INTEGER_TYPES = ("int4", "uint4", "int8", "uint8")
 VALUE_TYPES = (*INTEGER_TYPES, "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2")
@@ -65,7 +66,8 @@ class Quantized:
         return _dequantized(self)
 
     def __matmul__(self, other: Any) -> jax.Array:
-        return jnp.matmul(self.dequantize(), plain("matmul", "b", other))
+        wide = other.dequantize() if isinstance(other, Quantized) else other
+        return jnp.matmul(self.dequantize(), wide)
 
     def __rmatmul__(self, other: ArrayLike) -> jax.Array:
         return jnp.matmul(other, self.dequantize())
@@ -89,7 +91,8 @@ def plain(operation: str, name: str, operand: Any) -> Any:
     if not isinstance(operand, Quantized):
         return operand
     _check(operation, f"{name}.", operand)
-    return _dequantized(operand)
+    parts = (operand.values, operand.scales, operand.zero_points)
+    return mark_widened(_dequantized(operand), *parts)
 
 
 def _check(operation: str, prefix: str, quantized: Quantized) -> None:
