@@ -81,16 +81,20 @@ class Harness:
             self._types = _operand_types(operation)
             result = jax.eval_shape(operation.plain, *self._types)
         make_operands = jax.jit(functools.partial(_random_operands, operation))
-        self._make_operands = _compiled(make_operands, *_pool_types(workload), 0, tuned=False)
-        self._sample = _compiled(jax.jit(operation.sample), result, *self._types, tuned=False)
+        self._make_operands = compiled_with_x64(
+            make_operands, *_pool_types(workload), 0, tuned=False
+        )
+        self._sample = compiled_with_x64(
+            jax.jit(operation.sample), result, *self._types, tuned=False
+        )
 
     def ours(self, implementation: str | None) -> Function:
-        return _compiled(_jitted(self._operation, implementation), *self._types)
+        return compiled_with_x64(_jitted(self._operation, implementation), *self._types)
 
     def plain(self) -> Function:
         jitted = jax.jit(self._operation.plain, donate_argnums=self._operation.updated)
         with timing.TUNING:
-            return _compiled(jitted, *self._types)
+            return compiled_with_x64(jitted, *self._types)
 
     def operands(self, number: int = 0) -> list[Any]:
         with jax.enable_x64(True):
@@ -122,6 +126,6 @@ class Harness:
         return [*map(cycling, functions)]
 
 
-def _compiled(jitted: Any, *arguments: Any, tuned: bool = True) -> Any:
+def compiled_with_x64(jitted: Any, *arguments: Any, tuned: bool = True) -> Any:
     with jax.enable_x64(True):
         return jitted.lower(*arguments).compile(None if tuned else {"xla_gpu_autotune_level": 0})

@@ -29,6 +29,8 @@ class Result:
     rivals_us: dict[str, float] = dataclasses.field(default_factory=dict)
     temporary_bytes: tuple[int, int] | None = None  # of a program: ours and XLA's
     cold_seconds: tuple[float, float] | None = None  # of a library's first call: ours and XLA's
+    error_ratio: float | None = None  # of a program: our RMS error over XLA's
+    missing_rivals: dict[str, str] = dataclasses.field(default_factory=dict)  # each with its reason
 
     def time_cells(self) -> list[str]:
         """Our time, XLA's and the ratio, for a table."""

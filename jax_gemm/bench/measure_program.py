@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_gemm.bench.harness import drawn, pool
+from jax_gemm.bench import error_ratio
+from jax_gemm.bench.harness import compiled_with_x64, drawn, pool
 from jax_gemm.bench.libraries import LibraryProgram
 from jax_gemm.bench.measure import Result
 from jax_gemm.bench.programs import Program
@@ -21,6 +22,7 @@ class PreparedProgram(NamedTuple):
     ran: str
     functions: list[Any]  # ours first
     make_operands: Any
+    error_ratio: Any  # of both results and the operands, or None
 
 
 def _operands(program: Program, values: jax.Array) -> Any:
@@ -44,6 +46,16 @@ def implementations_in(program: Program) -> str:
     return ", ".join(dict.fromkeys(product.implementation for product in report.products))
 
 
+def _compiled_error_ratio(program: Program) -> Any:
+    if program.exact_rows is None:
+        return None
+    with jax.enable_x64(True):
+        operands = _operand_types(program)
+        result = jax.eval_shape(program.function, *operands)
+    ratio = jax.jit(functools.partial(error_ratio.error_ratio, program.exact_rows))
+    return compiled_with_x64(ratio, result, result, *operands, tuned=False)
+
+
 def prepare_program(program: Program) -> PreparedProgram:
     ours = accelerate(program.function, implementation=program.implementation)
     with jax.enable_x64(True):
@@ -52,7 +64,8 @@ def prepare_program(program: Program) -> PreparedProgram:
         make_operands.lower(pool(program.dtype)).compile()
         with timing.TUNING:
             compiled = [each.compile() for each in lowered]
-    return PreparedProgram(program, implementations_in(program), compiled, make_operands)
+    ran, ratio = implementations_in(program), _compiled_error_ratio(program)
+    return PreparedProgram(program, ran, compiled, make_operands, ratio)
 
 
 @jax.jit
@@ -93,12 +106,49 @@ def result_of(
     )
 
 
+def _rival_calls(
+    program: Program, operands: Any, expected: Any
+) -> tuple[dict[str, timing.Call], dict[str, str]]:
+    """Those that give the expected results, and why each of the others is missing."""
+    calls, missing = {}, {}
+    for name, prepare in program.rivals:
+        try:
+            call, results = prepare(*operands)
+            difference = float(_largest_difference(results, expected))
+        except Exception as error:  # another library may raise anything
+            missing[name] = " ".join(f"{type(error).__name__}: {error}".split())
+            continue
+        if difference <= program.tolerance:
+            calls[name] = call
+        else:
+            missing[name] = f"its results differ from the plain program's by {difference:.2g}"
+    return calls, missing
+
+
 def measure_program(prepared: PreparedProgram, rounds: int) -> Result:
     program = prepared.workload
     with jax.enable_x64(True):
         operands = prepared.make_operands(pool(program.dtype))
         ours, plain = (functools.partial(function, *operands) for function in prepared.functions)
-        correct = agrees(ours(), plain(), program.tolerance)
-        times = timing.time_alternately([ours, plain], rounds)
+        found, expected = ours(), plain()
+        correct, ratio = agrees(found, expected, program.tolerance), None
+        if prepared.error_ratio:
+            ratio = float(prepared.error_ratio(found, expected, *operands))
+            correct &= ratio <= error_ratio.LIMIT
+        rivals, missing = _rival_calls(program, operands, expected)
+        del found, expected  # they may be large
+        own, xla, *others = timing.time_alternately([ours, plain, *rivals.values()], rounds)
     own_bytes, xla_bytes = (f.memory_analysis().temp_size_in_bytes for f in prepared.functions)
-    return result_of(program, prepared.ran, correct, *times, temporary_bytes=(own_bytes, xla_bytes))
+    rate = program.operations(*program.sizes) / own.kernel / 1e12 if program.operations else None
+    return result_of(
+        program,
+        prepared.ran,
+        correct,
+        own,
+        xla,
+        error_ratio=ratio,
+        tera_operations=rate,
+        rivals_us={name: x.kernel * 1e6 for name, x in zip(rivals, others, strict=True)},
+        missing_rivals=missing,
+        temporary_bytes=(own_bytes, xla_bytes),
+    )

@@ -4,15 +4,24 @@ import dataclasses
 import importlib.util
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_gemm.runtime import timing
+
 # `random(*shape, scale=1)` gives Gaussian values.
 Random = Callable[..., jax.Array]
+
+
+class Rival(NamedTuple):
+    """Another way to a program's results."""
+
+    name: str
+    prepare: Callable[..., tuple[timing.Call, Any]]  # of the operands: a call, and its results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +34,10 @@ class Program:
     small_sizes: tuple[int, ...]
     tolerance: float  # of the relative difference from the plain program, in each result
     implementation: str | None = None
+    # Of row numbers and the operands: those rows of the result in float64, to measure errors by.
+    exact_rows: Callable[..., jax.Array] | None = None
+    operations: Callable[..., int] | None = None  # of the sizes, where a rate is wanted
+    rivals: tuple[Rival, ...] = ()
     beside_xla = True
 
     def shrunk(self) -> "Program":
@@ -78,11 +91,14 @@ def _experts(weights: Any, x: jax.Array, sizes: jax.Array) -> jax.Array:
     return lax.ragged_dot(jax.nn.gelu(lax.ragged_dot(x, up, sizes)), down, sizes)
 
 
-def _expert_operands(random: Random, experts: int, rows: int, width: int, hidden: int) -> Any:
+def group_sizes(groups: int, rows: int) -> jax.Array:
     rng = np.random.default_rng(0)
-    sizes = jnp.asarray(rng.multinomial(rows, rng.dirichlet([5] * experts)), "int32")
+    return jnp.asarray(rng.multinomial(rows, rng.dirichlet([5] * groups)), "int32")
+
+
+def _expert_operands(random: Random, experts: int, rows: int, width: int, hidden: int) -> Any:
     weights = [random(experts, k, n, scale=k**-0.5) for k, n in ((width, hidden), (hidden, width))]
-    return weights, random(rows, width), sizes
+    return weights, random(rows, width), group_sizes(experts, rows)
 
 
 def _mlp(weights: Any, x: jax.Array) -> jax.Array:

@@ -4,12 +4,12 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 
 from jax_gemm import _compat
 from jax_gemm.bench.console import progress
+from jax_gemm.bench.torch_rivals import Queued
 from jax_gemm.bench.workloads import Workload
 from jax_gemm.model.elements import HALF_FLOATS
 from jax_gemm.runtime import cutlass_headers, timing
@@ -43,11 +43,6 @@ def calls(
     return {name: call for name, call in found.items() if call is not None}
 
 
-class _Queued:
-    def __init__(self, torch: Any) -> None:
-        self.block_until_ready = torch.cuda.synchronize
-
-
 def _torch(*operands: jax.Array) -> timing.Call | None:
     if importlib.util.find_spec("torch") is None:
         return None
@@ -57,9 +52,9 @@ def _torch(*operands: jax.Array) -> timing.Call | None:
     lhs, rhs, sizes = map(torch.from_dlpack, jax.block_until_ready(operands))
     ends = sizes.cumsum(0, dtype=torch.int32)
 
-    def call() -> _Queued:
+    def call() -> Queued:
         torch._grouped_mm(lhs, rhs, ends)
-        return _Queued(torch)
+        return Queued(torch)
 
     return call
 

@@ -86,6 +86,10 @@ def _print_table(machine: dict[str, Any], results: Sequence[Result]) -> None:
         if result.rivals_us:
             times = ", ".join(f"{name} {us:.1f} us" for name, us in result.rivals_us.items())
             print(f"{result.workload}: {times}")
+        for name, reason in result.missing_rivals.items():
+            print(f"{result.workload}: {name} is missing: {reason}")
+        if result.error_ratio is not None:
+            print(f"{result.workload}: {result.error_ratio:.2f} times XLA's RMS error")
         if result.temporary_bytes:
             ours, xla = (size / 2**20 for size in result.temporary_bytes)
             print(f"{result.workload}: {ours:.0f} MiB of temporaries, XLA {xla:.0f} MiB")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_gemm.bench import context, libraries, programs
+from jax_gemm.bench import context, libraries, programs, quantised
 from jax_gemm.model.elements import ELEMENTS
 from jax_gemm.routing.request import Pinned
 
@@ -253,6 +253,7 @@ FAMILIES: dict[str, Sequence[Row]] = {
     "fused": programs.FUSED,
     "programs": programs.WHOLE,
     "context": context.CONTEXT,
+    "quantised": quantised.QUANTISED,
     "libraries": libraries.LIBRARIES,
     "invariant": [
         Workload(None, dtype, m, 4096, 4096, precision=precision, operation="invariant")
@@ -265,4 +266,5 @@ FAMILIES: dict[str, Sequence[Row]] = {
     ],
 }
 
-DEFAULT_FAMILIES = tuple(family for family in FAMILIES if family not in ("tiny-sizes", "libraries"))
+_ONLY_BY_NAME = ("tiny-sizes", "quantised", "libraries")
+DEFAULT_FAMILIES = tuple(family for family in FAMILIES if family not in _ONLY_BY_NAME)
