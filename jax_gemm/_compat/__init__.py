@@ -32,6 +32,7 @@ _CALLBACKS = (
 )
 _FFI_ATTRIBUTES = "mhlo.backend_config"
 _JITTED = type(jax.jit(abs))
+ShardingTypeError = private_core.ShardingTypeError
 
 
 def foreign_feature(params: Mapping[str, Any]) -> str | None:

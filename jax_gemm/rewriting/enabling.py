@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -91,7 +90,7 @@ def _rerouted(program: hook.Program, request: Request) -> Any:
     if not (products := screen.products_in(closed.jaxpr)):
         return None
     is_wanted = not request.allows_xla or any(map(is_ours, products)) or routes.is_dry_run()
-    if not (is_wanted or _may_gain(products, on_gpu)):
+    if not (is_wanted or _may_gain(closed.jaxpr, on_gpu)):
         return None
     regroups = on_gpu if request.name is None else request.name != "xla"
     rerouted = rewritten(closed, Settings(request, regroups, fills_all=True))
@@ -99,12 +98,11 @@ def _rerouted(program: hook.Program, request: Request) -> Any:
     return rerouted if is_wanted or takes_a_kernel(with_neighbours(rerouted.jaxpr), site) else None
 
 
-def _may_gain(products: Sequence[Any], on_gpu: bool) -> bool:
+def _may_gain(jaxpr: Any, on_gpu: bool) -> bool:
     device = devices.usable_gpu(by_default=True) if on_gpu else CPU
     if isinstance(device, str):
         return False
-    is_large = on_gpu and not all(screen.is_negligible(eqn, device) for eqn in products)
-    return is_large or tunings.exist(device)
+    return (on_gpu and not screen.is_all_negligible(jaxpr, device)) or tunings.exist(device)
 
 
 hook.around_each_lowering(_lower_rerouted)

@@ -12,6 +12,7 @@ from jax_gemm.ops.product_primitive import product_p, swap_products
 from jax_gemm.ops.shortcut import shortcut_p
 from jax_gemm.rewriting import duplicates, fusion, gathers, grams, ragged, scatters, takes
 from jax_gemm.rewriting.graph import Graph
+from jax_gemm.rewriting.widening import may_widen, with_operands_marked
 from jax_gemm.routing.request import Request
 
 # The jaxprs in these primitives are left alone: they are kernels, are partitioned by rules of their
@@ -70,6 +71,8 @@ def _rerouted(jaxpr: core.Jaxpr, nested: list[core.JaxprEqn], settings: Settings
         grams.recognise_grams(graph)
         gathers.recognise_gathers(graph)
         ragged.narrow_cotangents(graph, is_backward)
+        if may_widen(jaxpr):
+            graph = with_operands_marked(graph)
         fusion.fuse(graph, request)
     ragged.reroute_ragged(graph, request, stays_with_xla=request.allows_xla and not regroups)
     return graph

@@ -15,6 +15,7 @@ from jax_gemm.lowering.product import dense_native
 from jax_gemm.lowering.views import Unemitted
 from jax_gemm.model.device import Device
 from jax_gemm.rewriting.rewrite import is_product
+from jax_gemm.rewriting.widening import may_widen
 from jax_gemm.routing import xla_speed
 
 # A launch or two. No kernel can save enough of that to clear the route's margins.
@@ -36,6 +37,11 @@ def _each_product(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
             yield eqn
         for inner in core.jaxprs_in_params(eqn.params):
             yield from products_in(inner)
+
+
+def is_all_negligible(jaxpr: core.Jaxpr, device: Device) -> bool:
+    """Widening an operand may take much longer than the product itself."""
+    return all(is_negligible(x, device) for x in products_in(jaxpr)) and not may_widen(jaxpr)
 
 
 def is_negligible(eqn: core.JaxprEqn, device: Device) -> bool:
