@@ -15,6 +15,7 @@ from jax._src import core as private_core
 from jax._src.interpreters import mlir as private_mlir
 from jax._src.interpreters.mlir import _platforms_for_eqn
 from jax._src.lax.lax import ragged_dot_general_p
+from jax._src.sharding_impls import UNSPECIFIED
 from jax.extend import core, source_info_util
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -215,6 +216,43 @@ def with_jaxprs_edited(eqn: Any, edit: Callable[[Any], Any], opens_high: bool = 
         return None if all(map(operator.is_, new.values(), old.values())) else new
 
     return eqn.replace(params=params) if (params := changed(eqn.params)) else eqn
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many operands of a scan stay the same, and how many it carries. The rest are stacked."""
+    if "ft_in" not in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    fixed, carried, _ = eqn.params["ft_in"].unpack()
+    return len(fixed), len(carried)
+
+
+def entry_type(aval: Any) -> Any:
+    """The type of what a scan takes from an array at each step, or None if that axis is split."""
+    first, *others = partitions(aval)
+    sharding = aval.sharding.update(spec=jax.P(*others))
+    return None if first else aval.update(shape=aval.shape[1:], sharding=sharding)
+
+
+def with_more_operands(call: Any, body: Any, added: Sequence[Any], is_last: bool) -> Any:
+    """A `jit` or a `scan` of `body`, which takes `added` before or after the call's operands."""
+    params, count = {**call.params, "jaxpr": body}, len(added)
+
+    def joined(own: Sequence[Any], new: Sequence[Any]) -> tuple[Any, ...]:
+        return (*own, *new) if is_last else (*new, *own)
+
+    defaults = {"in_shardings": UNSPECIFIED, "in_layouts": None}
+    for name, default in {**defaults, "donated_invars": False, "linear": False}.items():
+        if name in params:
+            params[name] = joined(params[name], [default] * count)
+    if "num_consts" in params and not is_last:
+        params["num_consts"] += count
+    if "ft_in" in params:
+        from jax._src import flattree
+
+        groups, at = list(params["ft_in"].unpack()), 2 if is_last else 0
+        groups[at] = flattree.pack(joined([groups[at]], [flattree.nones(count)]))
+        params["ft_in"] = flattree.pack(tuple(groups))
+    return call.replace(invars=list(joined(call.invars, added)), params=params)
 
 
 def new_jaxpr(like: core.Jaxpr, invars: Any, eqns: Any, outvars: Any) -> core.Jaxpr:

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 
 from jax_gemm import _compat
 from jax_gemm.ops.operands import check_function
+from jax_gemm.rewriting.calls import orders_among
 from jax_gemm.rewriting.rewrite import Settings, rewritten
 from jax_gemm.rewriting.tracing import call_through_jaxpr
+from jax_gemm.rewriting.widening import may_widen
 from jax_gemm.routing.request import Request, checked_request
 from jax_gemm.runtime import discovery
 
@@ -99,6 +101,8 @@ def _run_rewritten(request: Request, closed: Any) -> Sequence[jax.Array]:
     has_gpu = bool(discovery.target_override() or discovery.local_gpus())
     regroups = has_gpu if request.name is None else request.name != "xla"
     jaxpr, constants = _compat.without_dead_code(closed)
-    results = jax.core.eval_jaxpr(rewritten(jaxpr, Settings(request, regroups)), (), *constants)
+    orders = orders_among(jaxpr.invars, constants) if regroups and may_widen(jaxpr) else ()
+    settings = Settings(request, regroups, constants=orders)
+    results = jax.core.eval_jaxpr(rewritten(jaxpr, settings), (), *constants)
     # A constant comes back as a NumPy array or a number.
     return [jnp.asarray(x) if _compat.is_constant(x) else x for x in results]

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
@@ -11,12 +12,15 @@ from jax.extend import core
 from jax_gemm import _compat
 from jax_gemm.lowering.arithmetic import sum_type
 from jax_gemm.ops.quantized import SCALE_TYPES, VALUE_TYPES
+from jax_gemm.ops.widened_primitive import widened_p
 from jax_gemm.rewriting import integers, packing
-from jax_gemm.rewriting.graph import Eqn
+from jax_gemm.rewriting.calls import body_of, passed_by
+from jax_gemm.rewriting.graph import Eqn, Graph
 from jax_gemm.rewriting.integers import Bounds, is_integer
 from jax_gemm.rewriting.makers import Makers
 from jax_gemm.rewriting.parts import Part, combined, rearrangement
 from jax_gemm.rewriting.patterns import aval_of
+from jax_gemm.rewriting.scalings import as_scaling
 
 _DEEPEST = 32  # equations, so that a long chain of sums is not followed to its start
 _ELEMENTWISE = ("add", "sub", "mul", "div", "neg", "exp2", "pow", "max", "min")
@@ -45,6 +49,13 @@ class Formula(NamedTuple):
         ones = Part(shape, jnp.dtype("float32"), lambda: lax.full(shape, 1, "float32"))
         return [self.values, self.scales or ones, self.zero_points]
 
+    def with_each(self, change: Callable[[Part], Part | None]) -> "Formula | None":
+        """With each part changed, or None if one cannot be."""
+        values, scales, zero_points = changed = [x and change(x) for x in self[:3]]
+        if values is None or changed.count(None) > self[:3].count(None):
+            return None
+        return Formula(values, scales, zero_points, self.bounds)
+
     def scaled(self, factor: Part) -> "Formula":
         dtype = factor.dtype if is_wide(factor.dtype) else jnp.dtype("float32")
         if self.scales is None:
@@ -65,8 +76,7 @@ def is_wide(dtype: Any) -> bool:
 def _is_lossless(before: Any, after: Any) -> bool:
     if is_integer(before):
         return before.itemsize <= 2 and integers.holds(after, integers.bounds_of_type(before))
-    is_widened = is_wide(before) and is_wide(after) and after.itemsize > before.itemsize
-    return is_widened
+    return is_wide(before) and is_wide(after) and after.itemsize > before.itemsize
 
 
 class Formulas:
@@ -107,19 +117,33 @@ class Formulas:
             found = compact(eqn.invars[0])
             if _is_lossless(aval_of(eqn.invars[0]).dtype, dtype):
                 return found  # a kernel can read what is stored
-            found = found.astype(aval_of(eqn.invars[0]).dtype).astype(dtype)
-        elif name in _ELEMENTWISE:
-            inputs = [compact(x).astype(aval_of(x).dtype) for x in eqn.invars]
-            found = combined(functools.partial(eqn.primitive.bind, **eqn.params), inputs, dtype)
-        else:
+            return found.astype(aval_of(eqn.invars[0]).dtype).astype(dtype)
+        if name not in _ELEMENTWISE:
             return None
+        inputs = [compact(x).astype(aval_of(x).dtype) for x in eqn.invars]
+        found = combined(functools.partial(eqn.primitive.bind, **eqn.params), inputs, dtype)
         return found if found.size < var.aval.size else None
+
+    def factors(self, atom: Any, rank: int) -> list[Part]:
+        """Parts whose product it is: a scale for the rows may be joined with one for columns."""
+        eqn = self._makers.of(atom)
+        is_product = eqn and eqn.primitive is lax.mul_p and is_wide(aval_of(atom).dtype)
+        parts = map(self.compact, eqn.invars if eqn and is_product else [atom])
+        return [x if x.shape else x.reshape((1,) * rank) for x in parts]
 
     def _made_by(self, eqn: Eqn, var: Any, depth: int) -> Formula | None:
         name, aval = eqn.primitive.name, var.aval
         if name in ("mul", "div", "add", "sub"):
             sides = (0, 1) if name in ("mul", "add") else (0,)
             return next(filter(None, (self._arithmetic(eqn, x, depth) for x in sides)), None)
+        if eqn.primitive is widened_p:
+            return Formula(*map(Part.of, eqn.invars[1:]))  # type: ignore[arg-type]
+        if name == "scan":
+            return _stacked(eqn, var, depth)
+        if is_wide(aval.dtype) and (scaling := as_scaling(eqn, self.compact)):
+            found = None if scaling.summed else self.of(scaling.array, depth)
+            scaled = found and found._replace(bounds=None).scaled(scaling.factor)
+            return scaled and scaled.with_each(lambda x: x.transpose(scaling.order))
         if is_integer(aval.dtype) and (values := packing.unpacked(self._makers, eqn, self.compact)):
             return Formula.bare(values)
         rearrange = rearrangement(eqn, var)
@@ -128,9 +152,8 @@ class Formulas:
         if (found := self.of(eqn.invars[0], depth)) is None:
             return None
         if rearrange:
-            moved: list[Any] = [x and rearrange(x) for x in found[:3]]
-            is_whole = moved.count(None) == found[:3].count(None) and moved[0].shape == aval.shape
-            return Formula(*moved[:3], bounds=found.bounds) if is_whole else None  # type: ignore[misc]
+            moved = found.with_each(rearrange)
+            return moved if moved and moved.values.shape == aval.shape else None
         if name == "convert_element_type":
             return _converted(found, aval.dtype)
         before = aval_of(eqn.invars[0])
@@ -174,6 +197,33 @@ class Formulas:
         if name == "add":
             part = (part if is_wide(part.dtype) else part.astype("float32")).then(lax.neg)
         return found._replace(zero_points=part, bounds=bounds)
+
+
+def _stacked(scan: Eqn, var: Any, depth: int) -> Formula | None:
+    """A result that a scan stacks, if each step only widens its own slice of the operands."""
+    body, number = body_of(scan), scan.outvars.index(var)
+    if number < _compat.scan_counts(scan)[1] or not is_wide(var.aval.dtype):
+        return None
+    found = Formulas(Makers(Graph(body, body.eqns), ())).of(body.outvars[number], depth)
+    passed = {x.inside: x for x in passed_by(scan)}
+
+    def for_all_steps(part: Part) -> Part | None:
+        if not passed.keys() >= set(atoms := part.atoms()):
+            return None
+        axes = [0 if passed[x].is_stacked else None for x in atoms]
+
+        def step(*arrays: jax.Array) -> jax.Array:
+            return part.computed(dict(zip(atoms, arrays, strict=True)))
+
+        inputs = tuple(Part.of(passed[x].outside) for x in atoms)
+        if 0 not in axes:
+            return Part(part.shape, part.dtype, step, inputs).reshape((1, *part.shape))
+        return Part(
+            (var.aval.shape[0], *part.shape), part.dtype, jax.vmap(step, tuple(axes)), inputs
+        )
+
+    stacked = found and found.with_each(for_all_steps)
+    return stacked if stacked and stacked.values.shape == var.aval.shape else None
 
 
 def _converted(found: Formula, dtype: Any) -> Formula | None:

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from jax_gemm.rewriting.makers import Makers
 from jax_gemm.rewriting.patterns import aval_of
@@ -45,8 +44,8 @@ def negated(bounds: Bounds) -> Bounds:
 
 def bounds_of(makers: Makers, atom: Any, depth: int = _DEEPEST) -> Bounds:
     atom, eqn = makers.source(atom), makers.of(atom)
-    if isinstance(atom, core.Literal):
-        return int(np.min(atom.val)), int(np.max(atom.val))
+    if (known := makers.constant(atom)) is not None:
+        return int(known.min()), int(known.max())
     found = widest = bounds_of_type(atom.aval.dtype)
     name = eqn.primitive.name if eqn and depth else ""
     if eqn and name in (*_MOVES, "and", "add", "sub"):
@@ -67,8 +66,8 @@ def constant(makers: Makers, atom: Any, depth: int = _DEEPEST) -> np.ndarray | N
     aval = aval_of(atom)
     if not (is_integer(aval.dtype) and depth):
         return None
-    if isinstance(atom, core.Literal):
-        return np.asarray(atom.val, np.int64)
+    if (known := makers.constant(atom)) is not None:
+        return known.astype(np.int64)
     name = eqn.primitive.name if eqn else ""
     if eqn is None or name not in (*_ARITHMETIC, *_RETYPINGS, "iota", "broadcast_in_dim"):
         return None

@@ -29,10 +29,10 @@ class _Field(NamedTuple):
 def _shifted(makers: Makers, atom: Any, *names: str) -> tuple[Any, np.ndarray]:
     """What `atom` is a known shift of, and by how much."""
     eqn = makers.of(atom)
-    if eqn and eqn.primitive.name in names:
-        if (amounts := constant(makers, eqn.invars[1])) is not None:
-            return makers.source(eqn.invars[0]), amounts
-    return makers.source(atom), np.array(0)
+    amounts = constant(makers, eqn.invars[1]) if eqn and eqn.primitive.name in names else None
+    if eqn is None or amounts is None:
+        return makers.source(atom), np.array(0)
+    return makers.source(eqn.invars[0]), amounts
 
 
 def _field(makers: Makers, eqn: Eqn | None) -> _Field | None:

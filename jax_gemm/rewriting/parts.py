@@ -49,7 +49,7 @@ class Part:
         if self.function:
             return self.function(*(x.computed(given) for x in self.inputs))
         is_given = isinstance(self.atom, core.Var)
-        return given[self.atom] if is_given else lax.full(self.shape, self.atom.val, self.dtype)
+        return given[self.atom] if is_given else jnp.full(self.shape, self.atom.val, self.dtype)
 
     def then(self, function: Callable[..., Any], shape: Any = None, dtype: Any = None) -> "Part":
         shape, dtype = self.shape if shape is None else shape, dtype or self.dtype
@@ -74,6 +74,12 @@ class Part:
         if long == sorted(long):
             return self.reshape(shape)
         return self.then(lambda x: lax.transpose(x, order), shape)
+
+    def placed(self, places: Sequence[int | None], rank: int) -> "Part":
+        """With each axis at its place among `rank` axes. One that has none must have size 1."""
+        sizes = dict(zip(places, self.shape, strict=True))
+        order = sorted(range(len(places)), key=lambda x: places[x] or 0)
+        return self.transpose(order).reshape([sizes.get(x, 1) for x in range(rank)])
 
     def repeated(self, shape: Shape) -> "Part":
         if shape == self.shape:
@@ -138,7 +144,7 @@ def _sliced(part: Part, before: Shape, starts: Shape, limits: Shape) -> Part | N
 def rearrangement(eqn: Eqn, var: Any) -> Callable[[Part], Part | None] | None:
     """What `eqn` does to a part of its operand, if it only moves or repeats elements."""
     name, params, after = eqn.primitive.name, eqn.params, aval_of(var)
-    if len(eqn.invars) != 1:
+    if len(eqn.invars) != 1 or not _compat.is_plain([aval_of(eqn.invars[0]), after]):
         return None
     before = aval_of(eqn.invars[0]).shape
     if name in _IDENTITIES:

@@ -11,7 +11,10 @@ from jax_gemm.lowering.loop_fusion import is_ours
 from jax_gemm.ops.product_primitive import product_p, swap_products
 from jax_gemm.ops.shortcut import shortcut_p
 from jax_gemm.rewriting import duplicates, fusion, gathers, grams, ragged, scatters, takes
+from jax_gemm.rewriting.block_scaled import SCALED_PRODUCTS, with_block_scales_found
+from jax_gemm.rewriting.calls import Constants, constants_inside, constants_of
 from jax_gemm.rewriting.graph import Graph
+from jax_gemm.rewriting.sinking import with_parts_passed
 from jax_gemm.rewriting.widening import may_widen, with_operands_marked
 from jax_gemm.routing.request import Request
 
@@ -36,23 +39,30 @@ class Settings(NamedTuple):
     regroups: bool  # if false, each product is replaced where it stands, and nothing else changes
     is_backward: bool = False  # the jaxpr is part of a backward pass
     fills_all: bool = False  # `request` also applies to direct calls of `gemm`, `gram` and the like
+    constants: Constants = ()  # the inputs that say in what order words are unpacked
 
 
 def is_product(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name in ("dot_general", "ragged_dot_general") or is_ours(eqn)
+    return eqn.primitive.name in ("dot_general", "ragged_dot_general", *SCALED_PRODUCTS) or is_ours(
+        eqn
+    )
 
 
 def rewritten(jaxpr: Any, settings: Settings) -> Any:
     versions = _cache.setdefault(jaxpr, {})
     if settings not in versions:
-        new = _compat.edited(jaxpr, lambda inner: _rewritten(inner, settings))
+        held = constants_of(jaxpr) if may_widen(getattr(jaxpr, "jaxpr", jaxpr)) else ()
+        own = settings._replace(constants=settings.constants + held)
+        new = _compat.edited(jaxpr, lambda inner: _rewritten(inner, own))
         versions[settings] = None if new is jaxpr else new  # a value that is its key is never freed
     new = versions[settings]
     return jaxpr if new is None else new
 
 
 def _rewritten(jaxpr: core.Jaxpr, settings: Settings) -> core.Jaxpr:
-    eqns, outvars = [_with_nested_rewritten(eqn, settings) for eqn in jaxpr.eqns], jaxpr.outvars
+    may_pass_parts = settings.regroups and settings.request.regroups and may_widen(jaxpr)
+    eqns = with_parts_passed(jaxpr, settings.constants) if may_pass_parts else jaxpr.eqns
+    eqns, outvars = [_with_nested_rewritten(eqn, settings) for eqn in eqns], jaxpr.outvars
     if any(map(is_product, eqns)):
         graph = _rerouted(jaxpr, eqns, settings)
         eqns, outvars = graph.ordered(), graph.outvars
@@ -62,7 +72,7 @@ def _rewritten(jaxpr: core.Jaxpr, settings: Settings) -> core.Jaxpr:
 
 
 def _rerouted(jaxpr: core.Jaxpr, nested: list[core.JaxprEqn], settings: Settings) -> Graph:
-    request, regroups, is_backward, _ = settings
+    request, regroups, is_backward, _, constants = settings
     graph = Graph(jaxpr, swap_products(request, jaxpr.replace(eqns=nested), reorders=regroups))
     if regroups and request.regroups:
         takes.open_takes(graph)
@@ -72,7 +82,8 @@ def _rerouted(jaxpr: core.Jaxpr, nested: list[core.JaxprEqn], settings: Settings
         gathers.recognise_gathers(graph)
         ragged.narrow_cotangents(graph, is_backward)
         if may_widen(jaxpr):
-            graph = with_operands_marked(graph)
+            graph = with_operands_marked(graph, constants)
+            graph = with_block_scales_found(graph, request, constants)
         fusion.fuse(graph, request)
     ragged.reroute_ragged(graph, request, stays_with_xla=request.allows_xla and not regroups)
     return graph
@@ -108,7 +119,8 @@ def _with_nested_rewritten(eqn: core.JaxprEqn, settings: Settings) -> core.Jaxpr
 
     def edited(jaxpr: Any) -> Any:
         is_backward = settings.is_backward or _compat.is_transposed(eqn)
-        return rewritten(jaxpr, settings._replace(is_backward=is_backward))
+        constants = constants_inside(eqn, settings.constants)
+        return rewritten(jaxpr, settings._replace(is_backward=is_backward, constants=constants))
 
     # By default, products inside "high" primitives (see `with_jaxprs_edited`) stay with XLA,
     # because the checkpoint policies there would not save ours.

@@ -1,20 +1,21 @@
 """Marks each operand of a product that is widened from narrow values."""
 
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import jax
 from jax import lax
 from jax.extend import core
 
 from jax_gemm import _compat
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.ragged_primitive import ragged_p
-from jax_gemm.ops.widened_primitive import mark_widened
+from jax_gemm.ops.widened_primitive import mark_widened, widened_p
+from jax_gemm.rewriting.calls import Constants
 from jax_gemm.rewriting.formulas import Formulas, is_narrow, is_wide
 from jax_gemm.rewriting.graph import Eqn, Graph, variables
-from jax_gemm.rewriting.makers import Makers, traced
+from jax_gemm.rewriting.makers import Makers
 from jax_gemm.rewriting.packing import MASKS
 from jax_gemm.rewriting.parts import Part
 from jax_gemm.rewriting.patterns import aval_of
@@ -34,7 +35,7 @@ def may_widen(jaxpr: core.Jaxpr) -> bool:
 
 def _may_widen(eqn: Eqn) -> bool:
     if eqn.primitive is lax.and_p:
-        masks = [x.val for x in eqn.invars if isinstance(x, core.Literal) and not x.aval.shape]
+        masks = [x.val for x in eqn.invars if isinstance(x, core.Literal) and not aval_of(x).ndim]
         if any(int(x) in MASKS for x in masks):
             return True
     return (
@@ -44,27 +45,29 @@ def _may_widen(eqn: Eqn) -> bool:
     )
 
 
-def _is_product(eqn: Eqn) -> bool:
+def has_markable_operands(eqn: Eqn) -> bool:
     return eqn.primitive in (product_p, ragged_p) or _compat.is_ragged_dot(eqn)
 
 
-def with_operands_marked(graph: Graph) -> Graph:
-    marking = _Marking(graph)
-    replacements = {eqn: marking.marked(eqn) for eqn in filter(_is_product, graph.ordered())}
+def with_operands_marked(graph: Graph, constants: Constants) -> Graph:
+    marking = _Marking(graph, constants)
+    replacements = {x: marking.marked(x) for x in filter(has_markable_operands, graph.ordered())}
     changed = [eqns[-1] for eqn, eqns in replacements.items() if eqns[-1] is not eqn]
     if not changed:
         return graph
     graph = marking.makers.edited(replacements)
+    # These rise, so that what is moved before one product keeps its order.
+    offsets = (-1 / x for x in itertools.count(2))
     for eqn in changed:
-        _make_weights_early(graph, eqn)
+        _make_weights_early(graph, eqn, offsets)
     graph.prune(x for eqn in replacements for x in eqn.invars)
     return graph
 
 
 class _Marking:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, constants: Constants) -> None:
         self._graph = graph
-        self.makers = Makers(graph)
+        self.makers = Makers(graph, constants)
         self._formulas = Formulas(self.makers)
         self._marked: dict[Any, Any] = {}  # so that a gated pair still shares its operand
         self._added: list[Eqn] = []
@@ -96,47 +99,34 @@ class _Marking:
             viewed = core.Var(var.aval.update(dtype=dtype))
             self._added.append(view.replace(invars=[source], outvars=[viewed]))
             return viewed
-        formula = self._formulas.of(var)
-        if formula is None or not var.aval.ndim:
+        is_marked = view is not None and view.primitive is widened_p
+        if is_marked or not var.aval.ndim or (formula := self._formulas.of(var)) is None:
             return var
-        return self._marker(product, [Part.of(var).astype(dtype), *formula.parts()]) or var
-
-    def _marker(self, product: Eqn, parts: Sequence[Part]) -> Any:
-        inputs = list(dict.fromkeys(x for part in parts for x in part.atoms()))
-
-        def mark(*arrays: jax.Array) -> jax.Array:
-            given = dict(zip(inputs, arrays, strict=True))
-            return mark_widened(*(x.computed(given) for x in parts))
-
-        try:
-            eqns, (result,) = traced(product, mark, inputs)
-        except _compat.ShardingTypeError:  # the parts cannot be split as the array is
-            return None
-        self.makers.expose(inputs)
+        parts = [Part.of(var).astype(dtype), *formula.parts()]
+        eqns, (marked,) = self.makers.computed(product, parts, mark_widened) or ([], [var])
         self._added += eqns
-        return result
+        return marked
 
 
 def _keeps_its_type(product: Eqn, dtype: Any) -> bool:
     """Whether a product of mixed types is the same once both operands have this one."""
     is_given = product.params.get("preferred_element_type") is not None
-    return is_given or aval_of(product.outvars[0]).dtype == dtype
+    result = aval_of(product.outvars[0]).dtype
+    return result == dtype or (is_given and is_wide(result))
 
 
-def _make_weights_early(graph: Graph, product: Eqn) -> None:
+def _make_weights_early(graph: Graph, product: Eqn, offsets: Iterator[float]) -> None:
     """Makes its second operand before the earlier products of the same first, for a gated pair."""
     users = [x for var in variables(product.invars[:1]) for x in graph.users(var)]
-    start = min(graph.place[x] for x in (*users, product) if _is_product(x))
+    start = min(graph.place[x] for x in (*users, product) if has_markable_operands(x))
     moved: set[Eqn] = set()
     waiting = [product.invars[1]]
     while waiting:
         eqn = graph.producer(waiting.pop())
         if eqn is None or eqn in moved or graph.place[eqn] < start:
             continue
-        if _is_product(eqn) or _compat.has_side_effects(eqn):
+        if has_markable_operands(eqn) or _compat.has_side_effects(eqn):
             return
         moved.add(eqn)
         waiting += eqn.invars
-    if moved:
-        order = sorted(graph.ordered(), key=lambda x: graph.place[x] >= start and x not in moved)
-        graph.place.update({eqn: place for place, eqn in enumerate(order)})
+    graph.place.update({eqn: start + next(offsets) for eqn in graph.ordered(moved)})

@@ -6,12 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accelerate_support import assert_close_trees, native
-from jax import lax
+from accelerate_support import assert_close_trees, details, native
+from jax import P, lax
 from jax.extend import core
-from support import gaussian, widened
+from meshes import each_kind, make_mesh, placed
+from support import gaussian, lowered_text, widened
 
+import jax_gemm
+from jax_gemm.ops.product_primitive import product_p
+from jax_gemm.ops.shortcut import shortcut_p
 from jax_gemm.ops.widened_primitive import widened_p
+from jax_gemm.rewriting import enabling
 
 K, N, GROUP = 64, 16, 16
 G = K // GROUP
@@ -43,11 +48,17 @@ def grouped(q, s):
     return (f32(q).reshape(G, GROUP, -1) * s[:, None]).reshape(K, -1)
 
 
-def markers(jaxpr):
+def equations(jaxpr):
+    """Those that run if every shortcut is taken."""
     for eqn in jaxpr.eqns:
-        yield from [eqn] if eqn.primitive is widened_p else ()
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from markers(inner)
+        yield eqn
+        inner = core.jaxprs_in_params(eqn.params)
+        if eqn.primitive is shortcut_p:
+            inner = [
+                jax.make_jaxpr(eqn.params["fast"].__call__)(*(x.aval for x in eqn.invars)).jaxpr
+            ]
+        for each in inner:
+            yield from equations(each)
 
 
 def described(eqn):
@@ -57,7 +68,8 @@ def described(eqn):
 
 def found(function, *operands):
     """For each marker, the type of the values and the shapes of the other parts."""
-    return [described(x) for x in markers(jax.make_jaxpr(function)(*operands).jaxpr)]
+    each = equations(jax.make_jaxpr(function)(*operands).jaxpr)
+    return [described(x) for x in each if x.primitive is widened_p]
 
 
 @pytest.fixture(autouse=True)
@@ -81,12 +93,14 @@ def vouched(monkeypatch):
 
 
 @pytest.fixture
-def check(vouched):
+def check(vouched, monkeypatch):
     def check(function, operands, *expected, tolerance=1e-4):
         ours, plain = on_host(function), jax.jit(function)(*operands)
         assert found(ours, *operands) == list(expected)
         assert_close_trees(jax.jit(ours)(*operands), plain, tolerance)
-        with jax.disable_jit():
+        # Run eagerly, each shortcut's faster way is taken and each marker is checked.
+        with jax.disable_jit(), monkeypatch.context() as patch:
+            patch.setattr(shortcut_p, "impl", lambda *arrays, plain, fast: fast(*arrays))
             assert_close_trees(ours(*operands), plain, tolerance)
         assert len(vouched) >= len(expected)
 
@@ -118,6 +132,7 @@ I4, I8, U4, U8 = map(codes, ("int4", "int8", "uint4", "uint8"))
 F8, BYTES = codes("float8_e4m3fn"), codes("uint8", K, N // 2)
 S, Z = scales(G, N), codes("uint4", G, N, seed=2)
 WORDS = codes("int32", K // 8, N)
+AWQ_SHIFTS = 4 * np.int32([0, 4, 1, 5, 2, 6, 3, 7])
 IN_GROUPS = ("int4", (G, N))
 
 # For each, how the weights are made, from what, and the marker that they get.
@@ -187,6 +202,12 @@ SPELLINGS = {
         [codes("uint32", K, N // 8), S],
         ("uint4", (G, N)),
     ),
+    "awq": (lambda p: f32(nibbles(p, AWQ_SHIFTS, 1)), [codes("int32", K, N // 8)], ("uint4",)),
+    "awq in a jit": (
+        jax.jit(lambda p: f32(nibbles(p, AWQ_SHIFTS, 1))),
+        [codes("int32", K, N // 8)],
+        ("uint4",),
+    ),
     "bytes": (lambda p, s: grouped(paired(p & 15, p >> 4), s), [BYTES, S], ("uint4", (G, N))),
     "signed bytes": (lambda p: f32(paired(p << 4 >> 4, p >> 4)), [BYTES.view("int8")], ("int4",)),
     "halves": (lambda p: f32(jnp.concatenate([p & 15, p >> 4], 1)), [BYTES], ("uint4",)),
@@ -234,6 +255,7 @@ NEAR_MISSES = {
         lambda p: f32(nibbles(p, 28 - 4 * jnp.arange(8, dtype="int32"), 0)),
         [WORDS],
     ),
+    "shifts that are computed": (lambda p, x: f32(nibbles(p, jnp.sort(x), 0)), [WORDS, AWQ_SHIFTS]),
     "overlapping fields": (lambda p: f32(nibbles(p, 2 * jnp.arange(8, dtype="int32"), 0)), [WORDS]),
     "half of each word": (
         lambda p: f32(nibbles(p, 4 * jnp.arange(4, dtype="int32"), 0)),
@@ -260,3 +282,263 @@ def test_a_spelling_is_marked(name, check):
 def test_a_near_miss_is_not_marked(name, check):
     weights, parts = NEAR_MISSES[name]
     check(lambda x, *parts: x @ weights(*parts), [X, *parts])
+
+
+def layer(x, q, s):
+    return x @ grouped(q, s)
+
+
+def test_both_operands_are_marked(check):
+    def product(a, a_scales, b, b_scales):
+        left = f32(a) * jnp.repeat(a_scales, GROUP, 1)
+        return left @ (f32(b) * jnp.repeat(by_group(b_scales), 8, 1))
+
+    operands = [codes("float8_e4m3fn", 3, K), scales(3, G), F8, scales(G, 2)]
+    check(product, operands, ("float8_e4m3fn", (3, G)), ("float8_e4m3fn", (G, 2)))
+
+
+def test_an_einsum_may_keep_the_groups(check):
+    def product(x, q, s):
+        return jnp.einsum("mgk,gkn->mn", x, f32(q) * s[:, None])
+
+    check(product, [X.reshape(3, G, -1), I4.reshape(G, -1, N), S], ("int4", (G, 1, N)))
+
+
+@pytest.mark.parametrize("path", [[(0, 1), (0, 1)], [(1, 2), (0, 1)]])
+def test_an_einsum_may_take_the_scales(path):
+    def product(x, q, s):
+        return jnp.einsum("mgk,gkn,gn->mn", x, q, s, optimize=path)
+
+    operands = [X.reshape(3, G, -1), I8.reshape(G, -1, N), S]
+    assert_close_trees(jax.jit(on_host(product))(*operands), product(*operands), 1e-4)
+    *_, (_, counts) = found(on_host(product), *operands)
+    assert sorted(counts) == [1, G, N]
+
+
+def block_sums(a, b, dtype="float32"):
+    blocks = a.reshape(len(a), G, GROUP), b.reshape(G, GROUP, N)
+    return jnp.einsum("mgk,gkn->gmn", *blocks, preferred_element_type=dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(("dtype", "sums"), [("int8", "int32"), ("float8_e4m3fn", "float32")])
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_scales_may_follow_each_blocks_sum(rows, dtype, sums, is_joined, check):
+    def product(a, a_scales, b, b_scales):
+        sums_of_blocks = f32(block_sums(a, b, sums))
+        left, right = a_scales.T[:, :, None], b_scales[:, None]
+        return (
+            (left * right) * sums_of_blocks if is_joined else sums_of_blocks * left * right
+        ).sum(0)
+
+    operands = [codes(dtype, rows, K), scales(rows, G), codes(dtype), S]
+    # With one row, its scales are the same for a whole block of the other operand too.
+    first = (dtype, (rows, G, 1)) if rows > 1 else (dtype,)
+    check(product, operands, first, (dtype, (G, 1, N)))
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, b: (block_sums(a, b) * scales(G, 3, N)).sum(0),
+        lambda a, b: (block_sums(a, b) * S[:, None]).sum(1),
+        lambda a, b: (block_sums(a, b) * S[:, None] + 1).sum(0),
+        lambda a, b: (f32(block_sums(a, b, "int8")) * S[:, None]).sum(0),
+        lambda a, b: ((y := block_sums(a, b) * S[:, None]).sum(0), y),
+    ],
+    ids=["a scale for each", "over rows", "a sum between", "wrapped", "the blocks are wanted"],
+)
+def test_other_sums_of_blocks_stay(product, check):
+    check(product, [codes("int8", 3, K), I8], tolerance=1e-3)
+
+
+@pytest.mark.parametrize("name", ["scaled_dot", "scaled_matmul"])
+def test_the_scaled_products_of_jax_are_marked(name, check):
+    def product(a, b, a_scales, b_scales):
+        if name == "scaled_matmul":
+            return jax.nn.scaled_matmul(a, b, a_scales, b_scales)
+        options = {
+            "dimension_numbers": (((2,), (2,)), ((0,), (0,))),
+            "preferred_element_type": "float32",
+        }
+        return lax.scaled_dot(a, b, lhs_scale=a_scales, rhs_scale=b_scales, **options)
+
+    values = [codes("float8_e4m3fn", 2, x, K, seed=x) for x in (3, N)]
+    exponents = [(32 * scales(2, x, 2)).astype("float8_e8m0fnu") for x in (3, N)]
+    check(product, values + exponents, *(("float8_e4m3fn", (2, x, 2)) for x in (3, N)))
+
+
+def test_experts_are_marked(check):
+    def before(x, q, s, sizes):
+        return jnp.tanh(lax.ragged_dot(x, jax.vmap(grouped)(q, s), sizes))
+
+    def after(x, q, s, sizes):
+        return lax.ragged_dot(x, f32(q), sizes) * jnp.take(s[:, 0], jnp.int32([0, 1, 1]), 0)
+
+    operands = [X, codes("int4", 2, K, N), scales(2, G, N), jnp.int32([1, 2])]
+    check(before, operands, ("int4", (2, G, N)))
+    check(after, operands, ("int4",))
+
+
+@pytest.mark.parametrize("name", ["reshaped", "gptq", "quantised in nested jits"])
+def test_a_gated_pair_is_marked_and_fused(name, check):
+    weights, parts, marker = SPELLINGS[name]
+
+    def gated(x, gate, up):
+        return jax.nn.silu(x @ weights(*gate)) * (x @ weights(*up))
+
+    operands = [X, parts, [x[::-1] for x in parts]]
+    check(gated, operands, marker, marker)
+    (product,) = details(on_host(gated), *operands)
+    assert "gate" in product
+
+
+def test_a_gram_product_is_still_found():
+    (product,) = jax_gemm.explain(on_host(lambda q: f32(q).T @ f32(q)))(I8).products
+    assert "gram" in repr(product).lower()
+
+
+@pytest.mark.parametrize(
+    ("axes", "expected"),
+    [
+        ((0, None, None), [IN_GROUPS]),
+        ((0, 0, 0), [("int4", (2, G, N))]),
+        ((0, 0, None), [("int4", (1, G, N))]),
+        ((None, None, 0), []),
+    ],
+)
+def test_under_vmap(axes, expected, check):
+    pairs = zip((X, I4, S), axes, strict=True)
+    operands = [x if at is None else jnp.stack([x, x[::-1]]) for x, at in pairs]
+    check(jax.vmap(layer, axes), operands, *expected)
+    inside = jax.jit(jax.vmap(on_host(layer), axes))(*operands)
+    assert_close_trees(inside, jax.vmap(layer, axes)(*operands))
+
+
+def looped(step, x, *stacks):
+    return lax.scan(lambda x, each: (jnp.tanh(step(x, *each)), None), x, stacks)[0]
+
+
+STACKED = [X, codes("int4", 2, K, K), scales(2, G, K)]
+MODELS = {
+    "one layer": lambda x, q, s: layer(x, q[0], s[0]),
+    "in a jit": lambda x, q, s: jax.jit(layer)(x, q[0], s[0]),
+    "widened outside a jit": lambda x, q, s: jax.jit(lambda x, w: x @ w)(x, grouped(q[0], s[0])),
+    "scan": functools.partial(looped, layer),
+    "scan of jits": functools.partial(looped, jax.jit(layer)),
+    "scan of checkpoints": functools.partial(looped, jax.checkpoint(layer)),
+    "widened before a scan": lambda x, q, s: looped(jnp.matmul, x, jax.vmap(grouped)(q, s)),
+    "shared by a scan": lambda x, q, s: (lambda w: looped(lambda x, _: x @ w, x, jnp.arange(2)))(
+        grouped(q[0], s[0])
+    ),
+}
+
+
+def reads_marked_weights(function, *operands):
+    """For each product with the weights, whether they come straight from a marker."""
+    each = list(equations(jax.make_jaxpr(function)(*operands).jaxpr))
+    marked = {x.outvars[0] for x in each if x.primitive is widened_p}
+    products = [x for x in each if x.primitive in (product_p, shortcut_p)]
+    return [var in marked for x in products for var in x.invars if var.aval.shape == (K, K)]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_both_passes_read_the_narrow_weights(name, vouched):
+    def loss(x, q, s):
+        return jnp.sin(MODELS[name](x, q, s)).sum()
+
+    step = jax.value_and_grad(loss, (0, 2))
+    expected = jax.jit(step)(*STACKED)
+    for program in on_host(step), jax.value_and_grad(on_host(loss), (0, 2)):
+        assert_close_trees(jax.jit(program)(*STACKED), expected, 1e-4)
+    with jax.disable_jit():
+        assert_close_trees(on_host(step)(*STACKED), expected, 1e-4)
+    assert len(vouched) >= 1
+    forward, both = (reads_marked_weights(on_host(x), *STACKED) for x in (loss, step))
+    assert forward == [True] and len(both) > 1 and all(both)
+
+
+@each_kind
+@pytest.mark.parametrize("split", [P(None, "y"), P("y", None)], ids=["columns", "groups"])
+@pytest.mark.parametrize("name", ["reshaped", "zero points", "mxfp4"])
+def test_sharded_weights_are_marked(kind, split, name):
+    weights, parts, marker = SPELLINGS[name]
+
+    def product(x, *parts):
+        return jnp.matmul(x, weights(*parts), **placed())
+
+    expected = product(X, *parts)
+    with jax.set_mesh(make_mesh(kind)):
+        shards = [jax.device_put(x, split if x.ndim == 2 else P()) for x in parts]
+        operands = [np.asarray(X), *shards]
+        assert found(on_host(product), *operands) == [marker]
+        assert_close_trees(jax.jit(on_host(product))(*operands), expected, 1e-4)
+
+
+def test_weights_are_marked_in_a_shard_map():
+    mesh = make_mesh("auto")
+    specs = {"in_specs": (P(), P(None, "y"), P()), "out_specs": P(None, "y")}
+    product, operands = jax.shard_map(layer, mesh=mesh, **specs), [X, I4, S[:, :1]]
+    assert found(on_host(product), *operands) == [("int4", (G, 1))]
+    assert_close_trees(jax.jit(on_host(product))(*operands), layer(*operands))
+
+
+@pytest.mark.parametrize("name", ["reshaped", "gptq", "awq"])
+def test_enable_considers_a_small_quantised_product(name, target, monkeypatch):
+    weights, parts, marker = SPELLINGS[name]
+    seen = []
+
+    def takes_a_kernel(jaxpr, _):
+        seen.extend(described(x) for x in equations(jaxpr) if x.primitive is widened_p)
+
+    def product(x, *parts):
+        return x @ weights(*parts)
+
+    plain = lowered_text(product, X[:1], *parts)
+    monkeypatch.setattr(enabling, "takes_a_kernel", takes_a_kernel)
+    with jax_gemm.enable():
+        assert lowered_text(product, X[:1], *parts) == plain
+    assert seen == [marker]
+
+
+def test_nothing_is_marked_where_only_xla_may_run():
+    assert not found(native(layer, "xla"), X, I4, S)
+
+
+def quantised_by_qwix(array, dtype, **options):
+    return pytest.importorskip("qwix").quantize(array.astype("bfloat16"), dtype, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "marker"),
+    [
+        ("int4", {"tiled_axes": {0: 32}}, ("int4", (8, 128))),
+        (
+            "int4",
+            {"tiled_axes": {0: 128}, "calibration_method": "minmax"},
+            ("int4", (2, 128), (2, 128)),
+        ),
+        ("int8", {}, ("int8",)),
+        ("float8_e4m3fn", {"tiled_axes": {0: 64}}, ("float8_e4m3fn", (4, 128))),
+    ],
+)
+def test_weights_from_qwix(dtype, options, marker, check):
+    x, w = gaussian((3, 256), "bfloat16") / 16, gaussian((256, 128), seed=1)
+    narrow = quantised_by_qwix(w, getattr(jnp, dtype), channelwise_axes=[1], **options)
+    check(pytest.importorskip("qwix").dot, [x, narrow], marker, tolerance=0.03)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_blocks_from_qwix(dtype, check):
+    x, w = gaussian((3, 256)) / 16, gaussian((256, 384), seed=1)
+    a = quantised_by_qwix(x, getattr(jnp, dtype), channelwise_axes=[0], tiled_axes={1: 128})
+    b = quantised_by_qwix(w, getattr(jnp, dtype), tiled_axes={0: 128, 1: 128})
+    expected = (dtype, (3, 2, 1)), (dtype, (2, 1, 3))
+    check(pytest.importorskip("qwix").dot, [a, b], *expected, tolerance=0.03)
+
+
+def test_experts_from_qwix(check):
+    x, w = X.astype("bfloat16"), gaussian((2, K, N))
+    narrow = quantised_by_qwix(w, jnp.int4, channelwise_axes=[0, 2], tiled_axes={1: GROUP})
+    operands = [x, narrow, jnp.int32([1, 2])]
+    check(pytest.importorskip("qwix").ragged_dot, operands, ("int4", (2, G, N)), tolerance=0.01)
