@@ -228,15 +228,16 @@ def _with_scales_first(
     summed = [stored[x] for x in axes]
     if not summed or max(summed) >= batch:
         return None
-    for factor in factors:
+    for factor in sorted(factors, key=lambda x: -x.size):
         counts = dict(zip(stored, factor.shape, strict=True))
         varying = [x for x, count in counts.items() if count > 1]
         sides = [x for x in narrow_sides if None not in [sources[x][y] for y in varying]]
         if not sides:
             return None
-        places = [sources[sides[0]][x] for x in stored]
-        moved = factor.placed(places, len(operands[sides[0]].values.shape))
-        operands[sides[0]] = operands[sides[0]].scaled(moved)
+        # One row's scales would suit either side, but joining two scales takes a launch.
+        side = min(sides, key=lambda x: operands[x].scales is not None)
+        places, rank = [sources[side][x] for x in stored], len(operands[side].values.shape)
+        operands[side] = operands[side].scaled(factor.placed(places, rank))
 
     numbers = (
         tuple((*(x.batch[axis] for axis in summed), *x.summed) for x in roles),

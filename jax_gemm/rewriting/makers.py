@@ -10,7 +10,7 @@ from jax.extend import core
 from jax_gemm import _compat
 from jax_gemm.rewriting.calls import Constants, body_of, constants_of
 from jax_gemm.rewriting.graph import Eqn, Graph, variables
-from jax_gemm.rewriting.parts import Part
+from jax_gemm.rewriting.parts import Part, is_current
 
 
 def _renamed(like: Eqn, body: core.Jaxpr, inputs: Sequence[Any]) -> tuple[list[Eqn], list[Any]]:
@@ -109,6 +109,8 @@ class Makers:
 
         try:
             with _compat.context_of(like):
+                if not all(is_current(x.aval.sharding.mesh) for x in inputs):
+                    return None
                 closed = _compat.traced_for_lowering(function, [x.aval for x in inputs])
         except _compat.ShardingTypeError:  # the parts cannot be split as their array is
             return None

@@ -87,9 +87,22 @@ class Part:
         return self.then(lambda x: jnp.broadcast_to(over_blocks(x, shape), shape), shape)
 
 
+def is_current(mesh: Any) -> bool:
+    current = jax.sharding.get_abstract_mesh()
+    return bool(mesh.empty or current.empty or mesh == current)
+
+
+def _resharded(like: Any, array: jax.Array) -> jax.Array:
+    sharding = _sharding(like, array.shape)
+    is_placed = sharding is None or sharding == jax.typeof(array).sharding
+    return array if is_placed else jax.reshard(array, sharding)
+
+
 def _sharding(like: Any, shape: Shape) -> Any:
     """The explicit sharding of `like`, along those axes of `shape` that it divides."""
-    if like is None or not like.sharding.mesh.explicit_axes:
+    mesh = None if like is None else like.sharding.mesh
+    # JAX does some steps, such as `jnp.repeat`, on Auto axes. Parts are made on the product's mesh.
+    if mesh is None or not mesh.explicit_axes or not is_current(mesh):
         return None
     counts = map(int.__floordiv__, like.shape, like.sharding.shard_shape(like.shape))
     entries = zip(_compat.partitions(like), shape, counts, strict=True)
@@ -152,8 +165,8 @@ def rearrangement(eqn: Eqn, var: Any) -> Callable[[Part], Part | None] | None:
     if name == "sharding_constraint":  # it may not divide a smaller array, which XLA will place
         constrain = functools.partial(eqn.primitive.bind, **params)
         return lambda part: part.then(constrain) if part.shape == before else part
-    if name == "reshard" and aval_of(eqn.invars[0]).sharding.mesh == after.sharding.mesh:
-        return lambda part: part.then(lambda x: jax.reshard(x, _sharding(after, part.shape)))
+    if name == "reshard":
+        return lambda part: part.then(functools.partial(_resharded, after))
     if name == "transpose":
         return lambda part: part.transpose(params["permutation"])
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):

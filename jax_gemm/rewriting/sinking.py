@@ -81,14 +81,16 @@ def _with_parts(makers: Makers, call: Eqn, passed: Passed, parts: Sequence[Part]
 
 def _marked(call: Eqn, body: core.Jaxpr, wide: Any, avals: Any, is_last: bool) -> core.Jaxpr:
     parts, marked = [core.Var(x) for x in avals], core.Var(wide.aval)
-    eqns = [
-        x.replace(invars=[marked if atom is wide else atom for atom in x.invars]) for x in body.eqns
-    ]
+
+    def reading_marked(eqn: Eqn) -> Eqn:
+        invars = [marked if x is wide else x for x in eqn.invars]
+        return eqn.replace(invars=invars) if marked in invars else eqn
+
     marker = call.replace(
         primitive=widened_p, invars=[wide, *parts], outvars=[marked], params={}, effects=set()
     )
     return body.replace(
         invars=[*body.invars, *parts] if is_last else [*parts, *body.invars],
-        eqns=[marker, *eqns],
+        eqns=[marker, *map(reading_marked, body.eqns)],
         debug_info=body.debug_info.with_unknown_names(),
     )

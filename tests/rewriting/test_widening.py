@@ -1,6 +1,8 @@
 """`accelerate` and `enable` find quantised operands in plain code, and mark nothing else."""
 
 import functools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,7 @@ import jax_gemm
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.shortcut import shortcut_p
 from jax_gemm.ops.widened_primitive import widened_p
-from jax_gemm.rewriting import enabling
+from jax_gemm.rewriting import block_scaled, enabling
 
 K, N, GROUP = 64, 16, 16
 G = K // GROUP
@@ -88,19 +90,22 @@ def vouched(monkeypatch):
         seen.append(wide)
         return wide
 
+    def run_shortcut(*arrays, plain, fast):
+        is_runnable = isinstance(fast, block_scaled._BlockScaled)
+        return fast(*arrays) if is_runnable else jax.core.eval_jaxpr(plain, (), *arrays)
+
     monkeypatch.setattr(widened_p, "impl", checked)
+    monkeypatch.setattr(shortcut_p, "impl", run_shortcut)
     return seen
 
 
 @pytest.fixture
-def check(vouched, monkeypatch):
+def check(vouched):
     def check(function, operands, *expected, tolerance=1e-4):
         ours, plain = on_host(function), jax.jit(function)(*operands)
         assert found(ours, *operands) == list(expected)
         assert_close_trees(jax.jit(ours)(*operands), plain, tolerance)
-        # Run eagerly, each shortcut's faster way is taken and each marker is checked.
-        with jax.disable_jit(), monkeypatch.context() as patch:
-            patch.setattr(shortcut_p, "impl", lambda *arrays, plain, fast: fast(*arrays))
+        with jax.disable_jit():  # so that each marker is checked
             assert_close_trees(ours(*operands), plain, tolerance)
         assert len(vouched) >= len(expected)
 
@@ -332,9 +337,7 @@ def test_scales_may_follow_each_blocks_sum(rows, dtype, sums, is_joined, check):
         ).sum(0)
 
     operands = [codes(dtype, rows, K), scales(rows, G), codes(dtype), S]
-    # With one row, its scales are the same for a whole block of the other operand too.
-    first = (dtype, (rows, G, 1)) if rows > 1 else (dtype,)
-    check(product, operands, first, (dtype, (G, 1, N)))
+    check(product, operands, (dtype, (rows, G, 1)), (dtype, (G, 1, N)))
 
 
 @pytest.mark.parametrize(
@@ -390,7 +393,7 @@ def test_a_gated_pair_is_marked_and_fused(name, check):
     operands = [X, parts, [x[::-1] for x in parts]]
     check(gated, operands, marker, marker)
     (product,) = details(on_host(gated), *operands)
-    assert "gate" in product
+    assert "second product" in product
 
 
 def test_a_gram_product_is_still_found():
@@ -454,25 +457,48 @@ def test_both_passes_read_the_narrow_weights(name, vouched):
     with jax.disable_jit():
         assert_close_trees(on_host(step)(*STACKED), expected, 1e-4)
     assert len(vouched) >= 1
-    forward, both = (reads_marked_weights(on_host(x), *STACKED) for x in (loss, step))
+    forward, both = (reads_marked_weights(on_host(x), *STACKED) for x in (loss, jax.grad(loss)))
     assert forward == [True] and len(both) > 1 and all(both)
 
 
 @each_kind
 @pytest.mark.parametrize("split", [P(None, "y"), P("y", None)], ids=["columns", "groups"])
-@pytest.mark.parametrize("name", ["reshaped", "zero points", "mxfp4"])
+@pytest.mark.parametrize("name", ["reshaped", "repeated", "bytes", "gathered"])
 def test_sharded_weights_are_marked(kind, split, name):
-    weights, parts, marker = SPELLINGS[name]
+    def weights(q, s):
+        if name == "repeated":
+            return f32(q) * jnp.repeat(s, GROUP, 0, **placed(*split))
+        if name == "gathered":
+            gather = jax.reshard if placed() else lax.with_sharding_constraint
+            return gather(grouped(q, s), P())
+        return grouped(paired(q & 15, q >> 4) if name == "bytes" else q, s)
 
-    def product(x, *parts):
-        return jnp.matmul(x, weights(*parts), **placed())
+    def product(x, q, s):
+        return jnp.matmul(x, weights(q, s), **placed())
 
-    expected = product(X, *parts)
+    values = BYTES if name == "bytes" else I4
     with jax.set_mesh(make_mesh(kind)):
-        shards = [jax.device_put(x, split if x.ndim == 2 else P()) for x in parts]
-        operands = [np.asarray(X), *shards]
-        assert found(on_host(product), *operands) == [marker]
+        x = jax.device_put(X, P(None, split[0]))
+        operands = [x, *jax.device_put((values, S), split)]
+        ((dtype, counts),) = found(on_host(product), *operands)
+        assert dtype.endswith("int4") and math.prod(counts) == S.size
+        expected = jax.jit(product)(*operands)
         assert_close_trees(jax.jit(on_host(product))(*operands), expected, 1e-4)
+
+
+@each_kind
+@pytest.mark.parametrize("split", [P(None, "y"), P("y", None)], ids=["columns", "groups"])
+def test_sharded_blocks_become_one_product(kind, split):
+    def product(a, b, s):
+        return (block_sums(a, b) * s[:, None]).sum(0)
+
+    with jax.set_mesh(make_mesh(kind)):
+        operands = [jax.device_put(X, P(None, split[0])), *jax.device_put((I8, S), split)]
+        actual = jax.jit(on_host(product))(*operands)
+        assert_close_trees(actual, jax.jit(product)(*operands), 1e-4)
+        assert not re.search(
+            r"tensor<\d+x3x\d+xf32>", jax.jit(on_host(product)).lower(*operands).as_text()
+        )
 
 
 def test_weights_are_marked_in_a_shard_map():
