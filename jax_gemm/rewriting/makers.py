@@ -39,8 +39,7 @@ def _is_plain_call(eqn: Eqn) -> bool:
     shardings = (*params["in_shardings"], *params["out_shardings"])
     is_placed = any(type(x).__name__ != "UnspecifiedValue" for x in shardings)
     has_layouts = any((*params["in_layouts"], *params["out_layouts"]))
-    is_set_apart = eqn.ctx.compute_type or eqn.ctx.xla_metadata
-    return not (is_placed or has_layouts or is_set_apart)
+    return not (is_placed or has_layouts)
 
 
 class Makers:

@@ -357,6 +357,9 @@ def test_other_sums_of_blocks_stay(product, check):
 
 @pytest.mark.parametrize("name", ["scaled_dot", "scaled_matmul"])
 def test_the_scaled_products_of_jax_are_marked(name, check):
+    if name == "scaled_matmul" and jax.__version_info__ < (0, 11):
+        pytest.skip("this JAX cannot run scaled_matmul on a CPU")
+
     def product(a, b, a_scales, b_scales):
         if name == "scaled_matmul":
             return jax.nn.scaled_matmul(a, b, a_scales, b_scales)
@@ -531,8 +534,12 @@ def test_nothing_is_marked_where_only_xla_may_run():
     assert not found(native(layer, "xla"), X, I4, S)
 
 
+def qwix():
+    return pytest.importorskip("qwix", exc_type=ImportError)
+
+
 def quantised_by_qwix(array, dtype, **options):
-    return pytest.importorskip("qwix").quantize(array.astype("bfloat16"), dtype, **options)
+    return qwix().quantize(array.astype("bfloat16"), dtype, **options)
 
 
 @pytest.mark.parametrize(
@@ -551,7 +558,7 @@ def quantised_by_qwix(array, dtype, **options):
 def test_weights_from_qwix(dtype, options, marker, check):
     x, w = gaussian((3, 256), "bfloat16") / 16, gaussian((256, 128), seed=1)
     narrow = quantised_by_qwix(w, getattr(jnp, dtype), channelwise_axes=[1], **options)
-    check(pytest.importorskip("qwix").dot, [x, narrow], marker, tolerance=0.03)
+    check(qwix().dot, [x, narrow], marker, tolerance=0.03)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
@@ -560,11 +567,11 @@ def test_blocks_from_qwix(dtype, check):
     a = quantised_by_qwix(x, getattr(jnp, dtype), channelwise_axes=[0], tiled_axes={1: 128})
     b = quantised_by_qwix(w, getattr(jnp, dtype), tiled_axes={0: 128, 1: 128})
     expected = (dtype, (3, 2, 1)), (dtype, (2, 1, 3))
-    check(pytest.importorskip("qwix").dot, [a, b], *expected, tolerance=0.03)
+    check(qwix().dot, [a, b], *expected, tolerance=0.03)
 
 
 def test_experts_from_qwix(check):
     x, w = X.astype("bfloat16"), gaussian((2, K, N))
     narrow = quantised_by_qwix(w, jnp.int4, channelwise_axes=[0, 2], tiled_axes={1: GROUP})
     operands = [x, narrow, jnp.int32([1, 2])]
-    check(pytest.importorskip("qwix").ragged_dot, operands, ("int4", (2, G, N)), tolerance=0.01)
+    check(qwix().ragged_dot, operands, ("int4", (2, G, N)), tolerance=0.01)
