@@ -1,12 +1,13 @@
 // Products of 16-bit floats, TF32, 8-bit integers or bools on the Hopper main loop: dense and
 // batched, indexed, or ragged.
 //
-// Config: what the parts below ask for, and kBatchAxes. Macros: GATED, and RESULT_MAPS, which is 0
-// if the results are not aligned.
+// Config: what the parts below ask for, and kBatchAxes. Macros: GATED, FACTOR_MAPS, and
+// RESULT_MAPS, which is 0 if the results are not aligned.
 #pragma once
 
 #include "hopper/chosen_loaders.cuh"
 #include "hopper/main_loop.cuh"
+#include "hopper/narrow_loader.cuh"
 #include "hopper/tma_store.cuh"
 #include "hopper/unaligned_store.cuh"
 #include "loops/product.cuh"
@@ -14,8 +15,11 @@
 namespace jax_gemm {
 
 template <class Config>
-auto loader_of(const TmaLoader<Config>& plain, const Indices& indices, const DenseGrid& grid) {
-  if constexpr (Config::kSumsGroups) {
+auto loader_of(const TmaLoader<Config>& plain, const FactorMaps& factors, const Indices& indices,
+               const DenseGrid& grid) {
+  if constexpr (Config::BNarrow::kBits > 0) {
+    return NarrowLoader<Config>{plain, factors};
+  } else if constexpr (Config::kSumsGroups) {
     return WindowLoader<Config>{plain};
   } else if constexpr (Config::kIndexed) {
     return PairLoader<Config>{plain, indices, grid};
@@ -29,6 +33,18 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
     jax_gemm_hopper(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
 #if GATED
                     const __grid_constant__ TensorMap gate,
+#endif
+#if FACTOR_MAPS > 0
+                    const __grid_constant__ TensorMap f0,
+#endif
+#if FACTOR_MAPS > 1
+                    const __grid_constant__ TensorMap f1,
+#endif
+#if FACTOR_MAPS > 2
+                    const __grid_constant__ TensorMap f2,
+#endif
+#if FACTOR_MAPS > 3
+                    const __grid_constant__ TensorMap f3,
 #endif
 #if RESULT_MAPS > 0
                     const __grid_constant__ TensorMap c0,
@@ -47,6 +63,20 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
 #if GATED
   loader.gate = &gate;
 #endif
+  const FactorMaps factors = {
+#if FACTOR_MAPS > 0
+      &f0,
+#endif
+#if FACTOR_MAPS > 1
+      &f1,
+#endif
+#if FACTOR_MAPS > 2
+      &f2,
+#endif
+#if FACTOR_MAPS > 3
+      &f3,
+#endif
+  };
 #if RESULT_MAPS == 0
   UnalignedStore<Config> store(buffers.results, c_layout);
 #elif RESULT_MAPS == 1
@@ -56,7 +86,8 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
 #else
   TmaStore<Config> store{{&c0, &c1, &c2}};
 #endif
-  multiply<Config>(loader_of(loader, indices, grid), store, buffers, c_layout, indices, grid);
+  multiply<Config>(loader_of(loader, factors, indices, grid), store, buffers, c_layout, indices,
+                   grid);
 }
 
 }  // namespace jax_gemm

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax._src import buffer_callback, callback, checkify, config, debugging, lib, pjit
 from jax._src import core as private_core
@@ -32,6 +33,13 @@ _CALLBACKS = (
     *DEBUG_CALLBACKS,
 )
 _FFI_ATTRIBUTES = "mhlo.backend_config"
+_REAL_DTYPES = {  # by their names in MLIR
+    **{f"{sign}i{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"f{x.upper()}".replace("_", ""): f"float{x}" for x in ("4_e2m1fn", "8_e4m3fn", "8_e5m2")},
+    "bf16": "bfloat16",
+    "f8E8M0FNU": "float8_e8m0fnu",
+}
 _JITTED = type(jax.jit(abs))
 ShardingTypeError = private_core.ShardingTypeError
 
@@ -429,12 +437,13 @@ def producer(value: Any) -> Any:
 def first_through_call(ctx: Any, name: str, operands: Sequence[Any]) -> Any:
     """The first operand, passed through a function that also takes the others. XLA inlines it."""
     types, module = [x.type for x in operands], ctx.module_context
+    dialect: Any = func  # its type stubs have other constructors
     with mlir.ir.InsertionPoint(module.module.body):
-        function = func.FuncOp(name, (types, types[:1]), visibility="private")
+        function = dialect.FuncOp(name, (types, types[:1]), visibility="private")
     module.symbol_table.insert(function)
     with mlir.ir.InsertionPoint(block := function.add_entry_block()):
-        func.ReturnOp([block.arguments[0]])
-    return func.CallOp(function, list(operands)).result
+        dialect.ReturnOp([block.arguments[0]])
+    return dialect.CallOp(function, list(operands)).result
 
 
 def is_kept_argument(value: Any) -> bool:
@@ -475,6 +484,13 @@ def set_ffi_attributes(call: Any, attributes: Any) -> None:
 def static_shape(value: Any) -> tuple[int, ...] | None:
     tensor = mlir.ir.RankedTensorType(value.type)
     return tuple(tensor.shape) if tensor.has_static_shape else None
+
+
+def aval_of(value: Any) -> Any:
+    """The type of an MLIR value, or None unless it is a real array of a static shape."""
+    element, shape = mlir.ir.RankedTensorType(value.type).element_type, static_shape(value)
+    dtype = _REAL_DTYPES.get(str(element))
+    return None if dtype is None or shape is None else jax.core.ShapedArray(shape, jnp.dtype(dtype))
 
 
 def is_real_part_type(real: Any, whole: Any) -> bool:

@@ -6,7 +6,7 @@ and it puts an address in the module, which defeats the persistent cache.
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -79,13 +79,21 @@ def _tensor_type(aval: Any) -> Any:
     return ir.RankedTensorType.get(aval.shape, private_mlir.dtype_to_ir_type(aval.dtype))
 
 
+def largest_sizes(arrays: Iterable[tuple[Sequence[Any], Any]]) -> dict[Any, int]:
+    """By label, from (labels, type) pairs. An array of scales has one element for many."""
+    sizes: dict[Any, int] = {}
+    for labels, aval in arrays:
+        sizes |= {x: max(size, sizes.get(x, 0)) for x, size in zip(labels, aval.shape, strict=True)}
+    return sizes
+
+
 def _rule(labels: Sequence[Labels], avals: Sequence[Any], operands: int) -> Any:
     """Has Shardy spread shardings through the operation, as it does through a dot."""
     named = [[x or (at, axis) for axis, x in enumerate(own)] for at, own in enumerate(labels)]
     # It breaks ties by this order, which is a dot's: the result's axes, and then the summed ones.
     arrays = [*zip(named, avals, strict=True)]
     arrays = arrays[operands:] + arrays[:operands]
-    sizes = {name: size for own, x in arrays for name, size in zip(own, x.shape, strict=True)}
+    sizes = largest_sizes(arrays)
     numbers = {name: at for at, name in enumerate(sizes)}
     mappings = [
         sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([numbers[x]]) for x in own])

@@ -27,12 +27,13 @@ class Family:
     least_beside_xla: Callable[[Problem, Device], float | None] = lambda *_: None
     # Gives the first of `configurations`, if that can be found sooner than the whole list.
     first_configuration: Callable[[Problem, Device], Any] | None = None
-    is_costed_on: Callable[[Device], bool] = lambda _: True  # elsewhere it runs only when named
+    # Where this is false, it runs only when named.
+    is_costed_on: Callable[[Device, Sequence[Feature]], bool] = lambda *_: True
     tie_break: float = 1  # above 1 if another of ours with the same estimate is usually faster
     handler: Literal["launch", "cublas", "host"] = "launch"
 
-    def competes_on(self, device: Device) -> bool:
-        return self.work is not None and self.is_costed_on(device)
+    def competes_on(self, device: Device, features: Sequence[Feature] = ()) -> bool:
+        return self.work is not None and self.is_costed_on(device, features)
 
     def posed(self, problem: Problem) -> Problem:
         """The problem as this family gets it: XLA makes a real operand complex if it must be."""

@@ -8,10 +8,10 @@ from jax_gemm.families.parts import estimates, loop_product
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.source import kernel_source
 from jax_gemm.families.parts.tile_grid import WARP_ROWS
-from jax_gemm.families.wgmma_loop import layout
+from jax_gemm.families.wgmma_loop import layout, narrow
 from jax_gemm.families.wgmma_loop import loop as hopper_loop
+from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
 from jax_gemm.families.wgmma_loop.tiling import (
-    BOX_SIDE,
     COOL_CYCLES,
     Tiles,
     Tiling,
@@ -28,7 +28,10 @@ from jax_gemm.model.problem import BUFFERS, Problem
 def refusal(problem: Problem, device: Device) -> str | None:
     if cause := hopper_loop.refusal(device):
         return cause
-    if problem.dtype not in (*HALF_FLOATS, *BYTE_TYPES) and not _is_worth_tf32(problem):
+    if problem.has_narrow_operand:
+        if cause := narrow.refusal(problem):
+            return cause
+    elif problem.dtype not in (*HALF_FLOATS, *BYTE_TYPES) and not _is_worth_tf32(problem):
         return f"it takes 16-bit floats, 8-bit integers and bools, not {problem.dtype}"
     if problem.sums_groups and (problem.dtype not in HALF_FLOATS or problem.k_size < 2 * BOX_SIDE):
         return f"it sums ragged groups of 16-bit floats, with at least {2 * BOX_SIDE} rows in all"
@@ -53,6 +56,7 @@ def _plain_pace(problem: Problem) -> float | None:
     staged, repacks = layout.stage(problem)
     few, many = sorted((staged.m.size, staged.n.size))
     is_dense = not (problem.indexing or problem.grouping or problem.dtype in BYTE_TYPES)
+    is_dense &= not problem.has_narrow_operand
     if repacks or not is_dense or few < 8 or not layout.has_aligned_result(staged):
         return None
     is_long = min(many, problem.k_size) >= 2048 and many * problem.k_size >= 2**25
@@ -126,7 +130,13 @@ def launch(tiling: Tiling, target: int) -> Launch:
         "kAlignedRows": aligned,
         "kEvenColumns": problem.n.size % 2 == 0,
     }
-    preamble = f"#define RESULT_MAPS {len(result_maps)}\n#define GATED {int(problem.is_gated)}\n"
+    factor_maps = list(narrow.factor_maps(problem))
+    counts = {
+        "RESULT_MAPS": len(result_maps),
+        "FACTOR_MAPS": len(factor_maps),
+        "GATED": problem.is_gated,
+    }
+    preamble = "".join(f"#define {name} {count:d}\n" for name, count in counts.items())
     operand_map = layout.window_map if problem.sums_groups else layout.tensor_map
     maps = [operand_map(problem, buffer, BOX_SIDE) for buffer in BUFFERS[:2]]
     if (gate := problem.signature.gate) is not None:
@@ -136,6 +146,7 @@ def launch(tiling: Tiling, target: int) -> Launch:
         kernel_source("hopper.cuh", problem, config, preamble + hopper_loop.preamble(tiling)),
         (
             *maps,
+            *factor_maps,
             *result_maps,
             *loop_product.result_arguments(problem, target),
         ),

@@ -1,22 +1,25 @@
 """16-bit floats, TF32, float64, 8-bit integers and bools on the tensor cores, from sm_80 on."""
 
 import functools
+from collections.abc import Sequence
 
 from jax_gemm.families.family import Family
 from jax_gemm.families.mma_loop import layout, loop
 from jax_gemm.families.mma_loop.tiling import DEPTHS, Tiles, Tiling, options, tiling_of
-from jax_gemm.families.parts import estimates, loop_product
+from jax_gemm.families.parts import estimates, loop_product, widening
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.pace import pace_of
 from jax_gemm.families.parts.source import kernel_source
 from jax_gemm.model.device import Device, gpu_refusal
 from jax_gemm.model.elements import BYTE_TYPES, CHUNK_BYTES, HALF_FLOATS
 from jax_gemm.model.plan import Launch, Plan, Pointers, Words
-from jax_gemm.model.problem import Problem
+from jax_gemm.model.problem import Feature, Problem
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
     if cause := gpu_refusal(device) or _type_refusal(problem, device):
+        return cause
+    if problem.has_narrow_operand and (cause := _narrow_refusal(problem)):
         return cause
     return _layout_refusal(problem, in_place=True)
 
@@ -31,6 +34,14 @@ def _type_refusal(problem: Problem, device: Device) -> str | None:
     if problem.sums_groups and problem.dtype in BYTE_TYPES:
         return "it sums ragged groups only of floats"
     return None
+
+
+def _narrow_refusal(problem: Problem) -> str | None:
+    if problem.multiplies_codes:
+        return "it takes the codes of only one operand"
+    if problem.dtype == "float32" and 1 in (problem.m.size, problem.n.size):
+        return "it would multiply a vector as TF32, which XLA never does"
+    return widening.refusal(problem)
 
 
 def _layout_refusal(problem: Problem, in_place: bool) -> str | None:
@@ -90,15 +101,29 @@ def _launch(tiling: Tiling, target: int) -> Launch:
         "kEvenColumns": problem.n.size % 2 == 0,
     }
     a, b = (layout.operand_words(problem, x) for x in ("a", "b"))
+    preamble = f"{loop.PREAMBLE}\n#define NARROW {problem.has_narrow_operand:d}"
     return loop.launch(
         tiling,
-        kernel_source("mma.cuh", problem, config, loop.PREAMBLE),
+        kernel_source("mma.cuh", problem, config, preamble),
         (
             Pointers((problem.position("a"), problem.position("b"), problem.signature.gate)),
             Words((problem.k_size, *a, *b)),
+            *(_factor_arguments(problem) if problem.b.narrow else ()),
             *loop_product.result_arguments(problem, target),
         ),
     )
+
+
+def _factor_arguments(problem: Problem) -> tuple[Pointers, Words]:
+    of_b, of_gate = (
+        (*x, None, None)[:2] for x in (problem.signature.b_factors, problem.signature.gate_factors)
+    )
+    return Pointers((*of_b, *of_gate)), Words(layout.factor_words(problem))
+
+
+def _is_costed_on(device: Device, features: Sequence[Feature]) -> bool:
+    """`hopper` has the faster instruction, but no tiles for the few rows that codes often meet."""
+    return not device.is_hopper or Feature.NARROW_OPERAND in features
 
 
 FAMILY = Family(
@@ -108,5 +133,5 @@ FAMILY = Family(
     plan,
     configurations,
     work,
-    is_costed_on=lambda device: not device.is_hopper,  # where `hopper` has the faster instruction
+    is_costed_on=_is_costed_on,
 )

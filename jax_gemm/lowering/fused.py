@@ -49,7 +49,12 @@ def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue)
 
     product, *gates = map(as_native, [values[1], *values[own : own + epilogue.is_gated]])
     views = [*product.views, *(gate.views[1] for gate in gates)]
-    region = native.region_of(product, site, avals, factors.precision, factors.request)
+    stored = native.stored_operands(product, arithmetic)
+    for gate in gates:  # it is read as b is
+        b, second = stored.pop(1, None), native.stored_operands(gate, arithmetic).get(1)
+        if b and second and b.narrow == second.narrow:
+            stored |= {1: b, own: second}
+    region = native.region_of(product, stored, site, avals, factors.precision, factors.request)
     unfused = region.problem
     if device.is_gpu:  # after `host`, XLA runs the epilogue
         region = region._replace(problem=unfused.with_epilogue(epilogue))
@@ -73,4 +78,5 @@ def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue)
         return evaluate(epilogue, products, broadcasts)
 
     route = Route.of(run, site, values, Decision(native.describe(*avals), choice, epilogue))
-    return route.on_sources(dict(zip((0, 1, own), views, strict=False)))
+    route = route.on_sources(dict(zip((0, 1, own), views, strict=False)))
+    return native.on_chosen_codes(route, choice, stored)

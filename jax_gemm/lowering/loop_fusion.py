@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jax_gemm.model.elements import CHUNK_BYTES, REAL_PARTS
 from jax_gemm.model.epilogue import FOLDED_BY_XLA, OPERATIONS
+from jax_gemm.model.narrow import CODES
 from jax_gemm.model.region import Fate, Origin
 
 MOST_SOURCES = 8  # a value that is made from more arrays than this is taken to be stored
@@ -34,7 +35,10 @@ def _size(aval: Any) -> int:
 
 
 def bytes_of(aval: Any) -> int:
-    return _size(aval) * int(getattr(getattr(aval, "dtype", None), "itemsize", 1))
+    dtype = getattr(aval, "dtype", None)
+    if (code := CODES.get(getattr(dtype, "name", ""))) is not None:
+        return _size(aval) * code.bits // 8
+    return _size(aval) * int(getattr(dtype, "itemsize", 1))
 
 
 def stored(aval: Any) -> Origin:
@@ -68,7 +72,7 @@ def _is_aligned_slice(eqn: Any) -> bool:
     if whole.shape[1:] != part.shape[1:] or not _size(whole) or eqn.params.get("strides"):
         return False
     first = (eqn.params.get("start_indices") or (1,))[0]
-    entry_bytes = bytes_of(whole) // _size(whole) * math.prod(whole.shape[1:])
+    entry_bytes = bytes_of(whole) * math.prod(whole.shape[1:]) // _size(whole)
     offset = first * entry_bytes
     return isinstance(offset, int) and offset % CHUNK_BYTES == 0
 

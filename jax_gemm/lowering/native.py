@@ -1,7 +1,7 @@
 """What the lowerings of all kinds of product share: the choice, and the call that it leads to."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_gemm.families import FAMILIES
 from jax_gemm.lowering.arithmetic import Arithmetic, choose_arithmetic, convert, is_highest
 from jax_gemm.lowering.devices import native_device
+from jax_gemm.lowering.narrow import Coded, Stored, stored_as
 from jax_gemm.lowering.routes import Decision, Route, is_dry_run
 from jax_gemm.lowering.site import Site
 from jax_gemm.lowering.transcript import is_transcribing
@@ -17,7 +18,7 @@ from jax_gemm.lowering.views import View
 from jax_gemm.model.device import Device
 from jax_gemm.model.elements import REAL_PARTS, is_exact
 from jax_gemm.model.plan import Plan
-from jax_gemm.model.problem import Problem
+from jax_gemm.model.problem import BUFFERS, Problem
 from jax_gemm.model.region import Region
 from jax_gemm.model.signature import Signature
 from jax_gemm.routing.choice import BY_NAME, Choice, choose
@@ -68,7 +69,8 @@ def decide(
         return left_to_xla(device)
 
     native = as_native(arithmetic)
-    choice = choose(region_of(native, site, avals, precision, request), device, request)
+    stored = stored_operands(native, arithmetic)
+    choice = choose(region_of(native, stored, site, avals, precision, request), device, request)
     if (plan := choice.plan) is None or is_dry_run():
         return Route.of(meaning, site, operands, Decision(product, choice))
 
@@ -83,7 +85,24 @@ def decide(
         return multiply(native.arrays(*arrays), out.shape)
 
     route = Route.of(run, site, operands, Decision(product, choice))
-    return route.on_sources(dict(enumerate(native.views)))
+    return on_chosen_codes(route.on_sources(dict(enumerate(native.views))), choice, stored)
+
+
+def stored_operands(native: Native, arithmetic: Arithmetic) -> dict[int, Stored]:
+    """By position, the operands that are widened from codes."""
+    rounded_to = arithmetic.rounded_to
+    if rounded_to is not None and rounded_to.name != arithmetic.operands:
+        return {}
+    found = (stored_as(x, native.problem, y) for x, y in zip(native.views, BUFFERS, strict=False))
+    return {place: stored for place, stored in enumerate(found) if stored}
+
+
+def on_chosen_codes(route: Route, choice: Choice, stored: Mapping[int, Stored]) -> Route:
+    """The route, reading the codes of the operands that the choice takes narrow. A gate is a b."""
+    for place, each in stored.items():
+        if choice.problem and choice.problem.narrow("b" if place else "a"):
+            route = route.on_codes(place, each)
+    return route
 
 
 def call(
@@ -94,10 +113,13 @@ def call(
 ) -> Sequence[jax.Array]:
     name, plan, problem = choice.name, choice.plan, choice.problem
     assert plan is not None and problem is not None
-    a = arithmetic.to_operand(arrays.a, problem.a.dtype != problem.dtype)
-    b = arithmetic.to_operand(arrays.b, problem.b.dtype != problem.dtype)
-    gate = None if arrays.gate is None else arithmetic.to_operand(arrays.gate, stays_real=False)
-    operands, steps = arrays._replace(a=a, b=b, gate=gate).operands(), problem.last_steps
+    taken: dict[str, Any] = {}
+    for field, side in (("a", problem.a), ("b", problem.b), ("gate", problem.b)):
+        if isinstance(array := getattr(arrays, field), Coded):
+            taken |= {field: array.codes, f"{field}_factors": array.factors}
+        elif array is not None:
+            taken[field] = arithmetic.to_operand(array, side.dtype != problem.dtype)
+    operands, steps = arrays._replace(**taken).operands(), problem.last_steps
     if steps is None or steps.addend is None:
         return run_plan(name, plan, operands, results)
     addend = problem.signature.broadcasts[steps.addend]
@@ -117,7 +139,12 @@ def native_terms(
 
 
 def region_of(
-    native: Native, site: Site, avals: Sequence[Any], precision: Any, request: Request
+    native: Native,
+    stored: Mapping[int, Stored],
+    site: Site,
+    avals: Sequence[Any],
+    precision: Any,
+    request: Request,
 ) -> Region:
     problem, views = native.problem, native.views
     dtype, is_complex = problem.dtype, problem.dtype in REAL_PARTS
@@ -142,7 +169,8 @@ def region_of(
         batch_invariant=request.batch_invariant and not is_exact(dtype),
     )
     is_as_written = request.recognised and not request.derived
-    return Region(problem, origins, max(site.neighbours.fates), is_as_written)
+    narrow_a, narrow_b = (stored[x].narrow if x in stored else None for x in (0, 1))
+    return Region(problem, origins, max(site.neighbours.fates), is_as_written, (narrow_a, narrow_b))
 
 
 def describe(*avals: Any) -> str:

@@ -9,6 +9,7 @@ import jax
 
 from jax_gemm import _compat
 from jax_gemm.lowering import transcript
+from jax_gemm.lowering.narrow import Stored
 from jax_gemm.lowering.site import Site
 from jax_gemm.lowering.views import View
 from jax_gemm.model.epilogue import Epilogue
@@ -35,6 +36,11 @@ class Route(NamedTuple):
     def decisions(self) -> tuple[Decision, ...]:
         return (self.decision,) if self.decision else self.inner or ()
 
+    @property
+    def reads_codes(self) -> bool:
+        problems = (decision.choice.problem for decision in self.decisions)
+        return any(problem and problem.has_narrow_operand for problem in problems)
+
     @classmethod
     def of(
         cls,
@@ -52,6 +58,20 @@ class Route(NamedTuple):
             inputs[place] = view.source
             avals[place] = jax.core.ShapedArray(view.source_shape, view.source_dtype(avals[place]))
         return self._replace(inputs=inputs, avals=avals)
+
+    def on_codes(self, place: int, stored: Stored) -> "Route":
+        """This route, with a `Coded` in place of the operand at that position."""
+        count = len(self.inputs)
+
+        def function(*arrays: jax.Array) -> Any:
+            coded = stored.coded(arrays[place], *arrays[count:])
+            return self.function(*arrays[:place], coded, *arrays[place + 1 : count])
+
+        inputs, avals = (
+            [*given[:place], parts[0], *given[place + 1 :], *parts[1:]]
+            for given, parts in ((self.inputs, stored.parts), (self.avals, stored.avals))
+        )
+        return self._replace(function=function, inputs=inputs, avals=avals)
 
 
 _recorded: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar(

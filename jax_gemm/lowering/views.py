@@ -114,7 +114,7 @@ def _before_conjugation(value: Any, past: Callable[[Any], Any]) -> Any:
     return whole[0] if whole and _inputs(past(parts[0]), "stablehlo.real") == whole else None
 
 
-def _rearrangement(value: Any) -> tuple[str, Any, tuple[int, ...] | None, Sequence[int]] | None:
+def rearrangement(value: Any) -> tuple[str, Any, tuple[int, ...] | None, Sequence[int]] | None:
     """If `value` only rearranges another: how, that other, its shape, and any list of axes."""
     if isinstance(value, Unemitted):
         name, params = (value.eqn.primitive.name, value.eqn.params) if value.eqn else ("", {})
@@ -133,7 +133,7 @@ def _rearrangement(value: Any) -> tuple[str, Any, tuple[int, ...] | None, Sequen
 
 def _step_back(value: Any, shape: tuple[int, ...]) -> _Step | None:
     """The value that `value` rearranges, its shape, and where each axis that it had came from."""
-    name, earlier, earlier_shape, axes = _rearrangement(value) or ("", None, None, ())
+    name, earlier, earlier_shape, axes = rearrangement(value) or ("", None, None, ())
     if earlier_shape is None:
         return None
     long_axes = [axis for axis, size in enumerate(earlier_shape) if size > 1]

@@ -27,6 +27,13 @@ ELEMENTS = {
     "complex128": Element(16, "Complex<double>", 18),
 }
 
+# An epilogue can also round a result to these.
+FP8_RESULTS = {
+    "float8_e4m3fn": Element(1, "Float8<4>", 20),
+    "float8_e5m2": Element(1, "Float8<5>", 19),
+}
+STORED = {**ELEMENTS, **FP8_RESULTS}
+
 CHUNK_BYTES = 16  # the widest access to memory
 
 HALF_FLOATS = ("float16", "bfloat16")

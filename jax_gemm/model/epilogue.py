@@ -4,7 +4,7 @@ import functools
 import struct
 from typing import NamedTuple
 
-from jax_gemm.model.elements import ELEMENTS, REAL_PARTS, is_exact
+from jax_gemm.model.elements import FP8_RESULTS, REAL_PARTS, STORED, is_exact
 
 MAX_STEPS = 96
 MAX_RESULTS = 3
@@ -81,9 +81,11 @@ _ROUGH_16_BITS = {
         "f", "fabs({0}) < 0.0625f ? {0} * (1 - {0} * (0.5f - {0} * 0.33333f)) : __logf(1 + {0})", 9
     ),
 }
-_ROUGH = {
+_BY_TYPE = {
     "float16": _ROUGH_16_BITS,
     "bfloat16": {**_ROUGH_16_BITS, "tanh": Operation("f", "rough_tanh({0})", 4)},
+    # This is always a last step, and storing it rounds it.
+    **{x: {"convert": Operation("f", "{0}", 12)} for x in FP8_RESULTS},
 }
 
 
@@ -99,7 +101,7 @@ class Step(NamedTuple):
 
     @property
     def definition(self) -> Operation:
-        return _ROUGH.get(self.dtype, {}).get(self.operation) or OPERATIONS[self.operation]
+        return _BY_TYPE.get(self.dtype, {}).get(self.operation) or OPERATIONS[self.operation]
 
     @property
     def value(self) -> float:
@@ -175,7 +177,7 @@ class Epilogue(NamedTuple):
     def costs(self) -> list[int]:
         """The cost, in instructions, of each step that is run for one element."""
         return [
-            x.definition.cost * (4 if ELEMENTS[x.dtype].bytes > 4 else 1) for x in self._steps_taken
+            x.definition.cost * (4 if STORED[x.dtype].bytes > 4 else 1) for x in self._steps_taken
         ]
 
     @property
@@ -207,9 +209,9 @@ def _cost(epilogue: Epilogue) -> int:
 
 def scaling_epilogue(dtype: str, outputs: int, has_addend: bool, in_place: bool) -> Epilogue:
     """gemm's scaling, into `dtype`, as an epilogue. Its operands are alpha, beta and any addend."""
-    wide = "float32" if ELEMENTS[dtype].bytes < 4 else dtype
+    wide = "float32" if STORED[dtype].bytes < 4 else dtype
     if is_exact(dtype):  # unsigned arithmetic wraps around
-        wide = "uint64" if ELEMENTS[dtype].bytes == 8 else "uint32"
+        wide = "uint64" if STORED[dtype].bytes == 8 else "uint32"
     operands = [Broadcast(wide), Broadcast(wide)]
     steps = [
         Step("operand", wide, number=0),

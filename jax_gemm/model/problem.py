@@ -7,8 +7,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, Self
 
-from jax_gemm.model.elements import ELEMENTS, REAL_PARTS
+from jax_gemm.model.elements import FP8_RESULTS, REAL_PARTS, STORED
 from jax_gemm.model.epilogue import Epilogue, scaling_epilogue
+from jax_gemm.model.integers import ceil_div
+from jax_gemm.model.narrow import Narrow, bits_of
 from jax_gemm.model.signature import Signature, numbered
 
 Buffer = Literal["a", "b", "c"]
@@ -42,6 +44,7 @@ class Operand(NamedTuple):
     conjugated: bool = False
     is_indexed: bool = False  # indices choose its matrices, which otherwise are taken in turn
     ranges_widely: bool = False  # its values likely span many magnitudes, which slows `split`
+    narrow: Narrow | None = None  # if its buffer holds codes, which are widened to `dtype`
 
 
 def operands_of_type(dtype: str) -> tuple[Operand, Operand]:
@@ -60,6 +63,8 @@ class Feature(enum.Enum):
     SCALING = "it takes no alpha and beta"
     GRAM = "it takes no Gram product"
     REAL_OPERAND = "it takes no real operand beside a complex one"
+    NARROW_OPERAND = "it takes no quantised operand"
+    FP8_RESULT = "it stores no fp8"
 
 
 class Scaling(NamedTuple):
@@ -211,6 +216,8 @@ class Problem:
             Feature.SCALING: self.scaling,
             Feature.GRAM: self.gram,
             Feature.REAL_OPERAND: self.has_real_operand,
+            Feature.NARROW_OPERAND: self.has_narrow_operand,
+            Feature.FP8_RESULT: self.stores_fp8,
         }
         return [feature for feature, is_present in present.items() if is_present]
 
@@ -260,10 +267,33 @@ class Problem:
         return self.out_dtype if buffer == "c" else (self.a if buffer == "a" else self.b).dtype
 
     def element_bytes(self, buffer: Buffer) -> int:
-        return ELEMENTS[self.dtype_of(buffer)].bytes
+        """As the element is multiplied, which for a lone narrow operand is once it is widened."""
+        if self.multiplies_codes and buffer != "c":
+            return 1
+        return STORED[self.dtype_of(buffer)].bytes
+
+    @property
+    def has_narrow_operand(self) -> bool:
+        return bool(self.a.narrow or self.b.narrow)
+
+    @property
+    def multiplies_codes(self) -> bool:
+        """Both operands are narrow, so their codes are multiplied, and the sums then scaled."""
+        return bool(self.a.narrow and self.b.narrow)
+
+    def narrow(self, buffer: Buffer) -> Narrow | None:
+        return None if buffer == "c" else (self.a if buffer == "a" else self.b).narrow
+
+    def stored_bits(self, buffer: Buffer) -> int:
+        narrow = self.narrow(buffer)
+        return bits_of(narrow.dtype if narrow else self.dtype_of(buffer))
 
     def buffer_bytes(self, buffer: Buffer) -> int:
-        return self._elements[buffer] * self.element_bytes(buffer)
+        return ceil_div(self._elements[buffer] * self.stored_bits(buffer), 8)
+
+    def outer(self, buffer: Buffer) -> Axis:
+        """The axis of an operand's matrices that is not summed."""
+        return self.m if buffer == "a" else self.n
 
     @functools.cached_property
     def _elements(self) -> dict[Buffer, int]:
@@ -309,17 +339,16 @@ class Problem:
     @functools.cached_property
     def signature(self) -> Signature[int]:
         """The position of each buffer in the custom call."""
-        steps = self.last_steps
+        steps, sides = self.last_steps, sorted((self.a, self.b), key=lambda x: x.position)
         call = numbered(
             indices=bool(self.indexing),
             starts=bool(self.grouping) or self.sums_pairs,
             gate=self.is_gated,
+            factors=[side.narrow.factors if side.narrow else 0 for side in sides],
             broadcasts=len(steps.operands) if steps else 0,
             results=len(self.result_dtypes),
         )
-        if self.a.position == 0:
-            return call
-        return call._replace(a=call.b, b=call.a, a_indices=call.b_indices, b_indices=call.a_indices)
+        return call if self.a.position == 0 else call.swapped()
 
     def position(self, buffer: Buffer) -> int:
         call = self.signature
@@ -340,6 +369,10 @@ class Problem:
     @property
     def result_dtypes(self) -> list[str]:
         return self.epilogue.result_dtypes if self.epilogue else [self.out_dtype]
+
+    @property
+    def stores_fp8(self) -> bool:
+        return any(dtype in FP8_RESULTS for dtype in self.result_dtypes)
 
     def with_epilogue(self, epilogue: Epilogue) -> Self:
         return dataclasses.replace(self, epilogue=epilogue, out_dtype=epilogue.result_dtypes[0])

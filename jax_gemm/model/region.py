@@ -3,6 +3,7 @@
 import enum
 from typing import NamedTuple
 
+from jax_gemm.model.narrow import Narrow
 from jax_gemm.model.problem import Problem
 
 
@@ -37,6 +38,7 @@ class Region(NamedTuple):
     origins: tuple[Origin, Origin]  # of a and b
     fate: Fate = Fate.STORED
     is_recognised: bool = False  # `accelerate` found it in plain JAX, which XLA runs as written
+    narrows: tuple[Narrow | None, Narrow | None] = (None, None)  # what a and b are widened from
 
     @classmethod
     def alone(cls, problem: Problem) -> "Region":

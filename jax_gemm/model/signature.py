@@ -1,6 +1,7 @@
 """The buffers of a custom call, by name. Their order is written here and nowhere else."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -15,12 +16,27 @@ class Signature(NamedTuple, Generic[T]):
     b_indices: T | None = None
     starts: T | None = None  # where each run of pairs or ragged group starts, then the last end
     gate: T | None = None  # a second b, laid out as b is
+    a_factors: tuple[T, ...] = ()  # of a narrow operand: its scales, then any zero points
+    b_factors: tuple[T, ...] = ()
+    gate_factors: tuple[T, ...] = ()
     broadcasts: tuple[T, ...] = ()  # an epilogue's operands. gemm's are alpha, beta and any addend
     results: tuple[T, ...] = ()
 
     def operands(self) -> list[T]:
         singles = (self.a, self.b, self.a_indices, self.b_indices, self.starts, self.gate)
-        return [*(x for x in singles if x is not None), *self.broadcasts]
+        factors = (*self.a_factors, *self.b_factors, *self.gate_factors)
+        return [*(x for x in singles if x is not None), *factors, *self.broadcasts]
+
+    def swapped(self) -> "Signature[T]":
+        """With the roles of a and b exchanged."""
+        return self._replace(
+            a=self.b,
+            b=self.a,
+            a_indices=self.b_indices,
+            b_indices=self.a_indices,
+            a_factors=self.b_factors,
+            b_factors=self.a_factors,
+        )
 
     @property
     def scratch(self) -> int:
@@ -29,10 +45,11 @@ class Signature(NamedTuple, Generic[T]):
 
 
 def numbered(
-    indices: bool, starts: bool, gate: bool, broadcasts: int, results: int
+    indices: bool, starts: bool, gate: bool, factors: Sequence[int], broadcasts: int, results: int
 ) -> Signature[int]:
     """The position of each buffer, for a call that has these optional ones."""
     positions = itertools.count(2)
     optional = [next(positions) if has else None for has in (indices, indices, starts, gate)]
-    lists = [tuple(itertools.islice(positions, count)) for count in (broadcasts, results)]
+    counts = (*factors, gate * factors[1], broadcasts, results)
+    lists = [tuple(itertools.islice(positions, count)) for count in counts]
     return Signature._make((0, 1, *optional, *lists))

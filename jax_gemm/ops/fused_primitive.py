@@ -62,7 +62,13 @@ def _decide(site: Site, *values: Any, factors: Factors, epilogue: Epilogue) -> R
     )
     operands = (*product.operands, *product.operands[1:2] * epilogue.is_gated, *broadcasts)
     fused = product._replace(operands=operands, ways=ways, params=(factors, epilogue))
-    return on_shards(site, values, fused._replace(after_sums=len(epilogue.operands)))
+    return on_shards(
+        site,
+        values,
+        fused._replace(
+            after_sums=len(epilogue.operands), may_be_narrow=(0, 1, *[own - 1] * epilogue.is_gated)
+        ),
+    )
 
 
 def _options(factors: Factors) -> ProductOptions:

@@ -116,7 +116,7 @@ def _decide(site: Site, *operands: Any, request: Request, **params: Any) -> Rout
     if can_shard(site, request):
         *labels, results = dot_labels(avals[0].ndim, avals[1].ndim, params)
         ways = (lambda shard, lhs, rhs: [shard.total(multiply(lhs, rhs))],)
-        shardwise = Shardwise(tuple(labels), results, ways, request, params)
+        shardwise = Shardwise(tuple(labels), results, ways, request, params, may_be_narrow=(0, 1))
         return on_shards_or_else(site, operands, shardwise, meaning)
     is_sized = all(isinstance(size, int) and size for aval in avals for size in aval.shape)
     if is_sized and request.batch_invariant and invariant.needs_reducing(avals, numbers):

@@ -12,8 +12,9 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm.lowering.arithmetic import sum_type
+from jax_gemm.lowering.widened import over_blocks
 from jax_gemm.ops import operands
-from jax_gemm.ops.quantized import INTEGER_TYPES, SCALE_TYPES, VALUE_TYPES, Quantized, over_blocks
+from jax_gemm.ops.quantized import INTEGER_TYPES, SCALE_TYPES, VALUE_TYPES, Quantized
 
 
 def quantize(

@@ -4,12 +4,10 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
-from jax_gemm.lowering.arithmetic import sum_type
+from jax_gemm.lowering.widened import dequantized, mark_widened
 from jax_gemm.ops import operands
-from jax_gemm.ops.widened_primitive import mark_widened
 
 INTEGER_TYPES = ("int4", "uint4", "int8", "uint8")
 VALUE_TYPES = (*INTEGER_TYPES, "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2")
@@ -63,7 +61,7 @@ class Quantized:
     def dequantize(self) -> jax.Array:
         """The array that it stands for."""
         _check("dequantize", "", self)
-        return _dequantized(self)
+        return dequantized(self.dtype, self.values, self.scales, self.zero_points)
 
     def __matmul__(self, other: Any) -> jax.Array:
         wide = other.dequantize() if isinstance(other, Quantized) else other
@@ -86,13 +84,21 @@ class Quantized:
         return made
 
 
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jax_gemm.Quantized",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: None,
+)
+
+
 def plain(operation: str, name: str, operand: Any) -> Any:
     """The array that an operand stands for."""
     if not isinstance(operand, Quantized):
         return operand
     _check(operation, f"{name}.", operand)
     parts = (operand.values, operand.scales, operand.zero_points)
-    return mark_widened(_dequantized(operand), *parts)
+    return mark_widened(dequantized(operand.dtype, *parts), *parts)
 
 
 def _check(operation: str, prefix: str, quantized: Quantized) -> None:
@@ -124,24 +130,3 @@ def _check_type(subject: str, field: str, dtype: Any) -> None:
         is_right, wanted = str(dtype) in allowed, f"one of {', '.join(allowed)}"
     if not is_right:
         raise TypeError(f"{subject} has the type {dtype}, but must be {wanted}.")
-
-
-def _dequantized(quantized: Quantized) -> jax.Array:
-    # At least 32 bits, so that it rounds once, and the scales' gradient is not summed in 16.
-    wide, shape = sum_type(quantized.dtype), quantized.shape
-    values = lax.convert_element_type(quantized.values, wide)
-    if quantized.zero_points is not None:
-        values -= over_blocks(lax.convert_element_type(quantized.zero_points, wide), shape)
-    scales = over_blocks(lax.convert_element_type(quantized.scales, wide), shape)
-    return (values * scales).astype(quantized.dtype)
-
-
-def over_blocks(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Repeats each element over its block, so that the result broadcasts to `shape`."""
-    for axis, size in enumerate(shape):
-        if (count := array.shape[axis]) not in (1, size):
-            # Unlike `jnp.repeat`, these keep an explicit sharding.
-            repeats = (*array.shape[: axis + 1], size // count, *array.shape[axis + 1 :])
-            repeated = jnp.broadcast_to(jnp.expand_dims(array, axis + 1), repeats)
-            array = lax.collapse(repeated, axis, axis + 2)
-    return array

@@ -66,7 +66,16 @@ def ragged_shardwise(product: ProductOptions, sums_groups: bool) -> Shardwise:
     rows, stack = ("rows", "n"), ("groups", "k", "n")
     b, results = (rows, stack) if sums_groups else (stack, rows)
     operands, counted = (("rows", "k"), b, (None,)), ("rows", "groups")
-    return Shardwise(operands, results, (multiply,), product.request, product, False, counted)
+    return Shardwise(
+        operands,
+        results,
+        (multiply,),
+        product.request,
+        product,
+        False,
+        counted,
+        may_be_narrow=() if sums_groups else (0, 1),
+    )
 
 
 def _decide(site: Site, *operands: Any, product: ProductOptions) -> Route:

@@ -38,6 +38,10 @@ class Shortcut(abc.ABC):
     @abc.abstractmethod
     def __call__(self, *inputs: Any) -> Sequence[jax.Array]: ...
 
+    def is_worth(self, route: Route) -> bool:
+        """Whether to take it, given that its own products would all run on kernels."""
+        return True
+
     def on_a_mesh(self) -> "Shortcut":
         """This shortcut, for a program that runs on several devices."""
         return self
@@ -113,7 +117,8 @@ def _decide(site: Site, *operands: Any, plain: core.Jaxpr, fast: Shortcut) -> Ro
         fast if _can_trace(plain, fast) else with_auto_axes(fast, site.avals_in, site.avals_out)
     )
     first, second = (Route.of(x, site, operands) for x in (faster, told))
-    return natively_or_else(first, second, site, fast.is_optional)
+    route = natively_or_else(first, second, site, fast.is_optional)
+    return route if fast.is_worth(route) else second
 
 
 def _checks(checker: _compat.Checker, *operands: Any, plain: core.Jaxpr, fast: Shortcut) -> Any:

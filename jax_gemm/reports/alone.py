@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jax_gemm import _compat
+from jax_gemm.lowering.loop_fusion import WIDENED
 from jax_gemm.lowering.neighbours import PARAMETER
+from jax_gemm.model.narrow import CODES
 from jax_gemm.model.problem import Problem, total_size
 from jax_gemm.model.sorted_pairs import indexed_buffers
 from jax_gemm.reports.callers import Place
 
 # A kernel reads an operand through these, so they set its layout and are kept with the product.
-_VIEWS = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "conj"}
+_VIEWS = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "conj", WIDENED}
 
 
 def is_on_a_mesh(place: Place) -> bool:
@@ -43,7 +45,8 @@ def _variables(eqn: core.JaxprEqn) -> Sequence[Any]:
 
 def _is_a_view(eqn: Any) -> bool:
     if eqn.primitive.name == "convert_element_type":
-        return (eqn.invars[0].aval.dtype.kind, eqn.outvars[0].aval.dtype.kind) == ("f", "c")
+        before, after = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
+        return (before.kind, after.kind) == ("f", "c") or before.name in CODES
     return eqn.primitive.name in _VIEWS
 
 

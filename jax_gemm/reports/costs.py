@@ -42,8 +42,8 @@ def copied_bytes(choice: Choice) -> int:
     """The size of the copies that XLA makes, so that the buffers suit the kernel."""
     if choice.plan is None or (problem := choice.problem) is None:
         return 0
-    sizes = {problem.position(x): problem.element_bytes(x) for x in BUFFERS}
-    repacked = sum(_elements(x) * sizes[position] for position, x in choice.plan.repacks.items())
+    bits = {problem.position(x): problem.stored_bits(x) for x in BUFFERS}
+    repacked = sum(_elements(x) * bits[at] // 8 for at, x in choice.plan.repacks.items())
     return repacked + choice.sorts_pairs * sum(map(problem.buffer_bytes, copied_buffers(problem)))
 
 

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_gemm import _compat
+from jax_gemm.model.narrow_forms import narrow_sides
 from jax_gemm.reports import alone
 from jax_gemm.reports.costs import best_of_ours
 from jax_gemm.reports.products import Lowered, Product
 from jax_gemm.reports.totals import Measured
 from jax_gemm.routing.choice import insisting_on
-from jax_gemm.routing.request import Pinned
+from jax_gemm.routing.request import Pinned, RefusalError
 from jax_gemm.runtime import discovery, timing
 
 _ROUNDS = 5
@@ -67,9 +68,15 @@ def measure_products(lowered: Sequence[Lowered]) -> tuple[Product, ...]:
         if key not in known:
             function, arrays = alone.cut_out(place, question and question.unfused)
             ways = {"xla": "xla", **_rival(each)}
-            traces = (jax.jit(functools.partial(function)).trace(*arrays) for _ in ways)
-            seconds = _seconds(list(map(_compiled, traces, ways.values())), arrays)
-            known[key] = {name: x / count for name, x in zip(ways, seconds, strict=True)}
+            programs = {}
+            for name, way in ways.items():
+                # The piece lacks an operand's codes if they were widened in another function.
+                is_narrow = isinstance(way, Pinned) and way.narrow
+                with contextlib.suppress(*[RefusalError] * bool(is_narrow)):
+                    traced = jax.jit(functools.partial(function)).trace(*arrays)
+                    programs[name] = _compiled(traced, way)
+            seconds = _seconds(list(programs.values()), arrays)
+            known[key] = {name: x / count for name, x in zip(programs, seconds, strict=True)}
         return dataclasses.replace(product, measured_seconds=known[key])
 
     return tuple(map(measured, lowered))
@@ -82,8 +89,11 @@ def _rival(lowered: Lowered) -> dict[str, str | Pinned]:
         if not (best := best_of_ours(choice.question)) or not best.fits:
             return {}
         choice = choice._replace(name=best.name, problem=best.problem)
-    name = choice.name
-    return {name: Pinned(name, sorts_pairs=True) if choice.sorts_pairs else name}
+    name, narrow = choice.name, narrow_sides(choice.problem)
+    has_forms = choice.sorts_pairs or (choice.question and any(choice.question.region.narrows))
+    return {
+        name: Pinned(name, sorts_pairs=choice.sorts_pairs, narrow=narrow) if has_forms else name
+    }
 
 
 def _compiled(traced: Any, way: str | Pinned | None) -> Any:

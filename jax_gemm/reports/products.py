@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from jax_gemm.lowering.routes import Decision
 from jax_gemm.lowering.transcript import Transcript
+from jax_gemm.model.problem import BUFFERS
 from jax_gemm.reports import costs
 from jax_gemm.reports.advice import advice_for
 from jax_gemm.reports.callers import Calls, Place, Source, places
-from jax_gemm.routing.choice import Question
+from jax_gemm.routing.choice import Choice, Question
 from jax_gemm.runtime.custom_call import scratch_sizes
 
 _BUFFER_NAMES = ("the first operand", "the second operand", "the result")
@@ -99,7 +100,12 @@ def _product(decision: Decision) -> Product:
     choice, details = decision.choice, []
     if (plan := choice.plan) is not None:
         copied = (_BUFFER_NAMES[min(position, 2)] for position in sorted(plan.repacks))
-        details = [*_kind(decision), plan.summary, *(f"copies {buffer}" for buffer in copied)]
+        details = [
+            *_kind(decision),
+            *_codes(choice),
+            plan.summary,
+            *(f"copies {buffer}" for buffer in copied),
+        ]
     seconds, xla_seconds = costs.estimate(choice)
     return Product(
         *(decision.product, choice.name, choice.reason, "; ".join(details)),
@@ -109,6 +115,11 @@ def _product(decision: Decision) -> Product:
         scratch_bytes=sum(scratch_sizes(plan.call)) if plan else 0,
         _question=choice.question,
     )
+
+
+def _codes(choice: Choice) -> list[str]:
+    narrows = (choice.problem and choice.problem.narrow(x) for x in BUFFERS[:2])
+    return [f"reads {_BUFFER_NAMES[at]} as {x}" for at, x in enumerate(narrows) if x]
 
 
 def _kind(decision: Decision) -> list[str]:

@@ -13,10 +13,11 @@ from jax import lax
 
 from jax_gemm import _compat
 from jax_gemm.lowering.arithmetic import sum_type
+from jax_gemm.lowering.routes import Route
+from jax_gemm.lowering.widened import mark_widened
 from jax_gemm.ops.product_primitive import product_p, reroute
 from jax_gemm.ops.quantized import Quantized
 from jax_gemm.ops.shortcut import Shortcut, Withdrawn
-from jax_gemm.ops.widened_primitive import mark_widened
 from jax_gemm.rewriting.calls import Constants
 from jax_gemm.rewriting.formulas import Formula, Formulas, is_narrow, is_wide
 from jax_gemm.rewriting.graph import Eqn, Graph, free_variables
@@ -57,7 +58,7 @@ class _BlockScaled(Shortcut):
             lax.dot_general,
             dimension_numbers=product.dimension_numbers,
             precision=product.precision,
-            preferred_element_type=max(product.dtype, self.result_dtype, key=lambda x: x.itemsize),
+            preferred_element_type=jnp.promote_types(product.dtype, self.result_dtype),
         )
         result = reroute(multiply, *operands, request=self.request._replace(recognised=True))
         return [lax.transpose(result, product.order).astype(self.result_dtype)]
@@ -67,6 +68,10 @@ class _BlockScaled(Shortcut):
         wide = Quantized(values, scales[0].astype(exact)).dequantize() if scales else values
         wide = wide.astype(self.product.dtype)
         return mark_widened(wide, values, *scales) if is_narrow(values.dtype) else wide
+
+    def is_worth(self, route: Route) -> bool:
+        """On widened operands, a kernel could beat XLA and still lose to the plain piece."""
+        return route.reads_codes or not self.request.allows_xla
 
     def inside(self, outer: Request) -> Shortcut:
         request = self.request.filled_by(outer)
@@ -202,7 +207,12 @@ def _widened_type(plain: Sequence[Eqn]) -> Any:
         return None
     coarsest = min(dtypes, key=lambda x: jnp.finfo(x).nmant)
     wide = {coarsest, *filter(is_wide, given)}
-    return coarsest if len(wide) == 1 else max(map(sum_type, wide), key=lambda x: x.itemsize)
+    # A code times its scale may be beyond float16, though each scaled sum is not.
+    return (
+        coarsest
+        if wide == {jnp.dtype("bfloat16")}
+        else max(map(sum_type, wide), key=lambda x: x.itemsize)
+    )
 
 
 def _with_scales_first(

@@ -6,6 +6,7 @@ import numpy as np
 from jax.extend import core
 
 from jax_gemm import _compat
+from jax_gemm.lowering.loop_fusion import WIDENED
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.rewriting.graph import Eqn, Graph
 from jax_gemm.rewriting.translation import is_translatable
@@ -14,8 +15,9 @@ _MOVES = ("transpose", "slice", "dynamic_slice", "concatenate", "gather", "resha
 
 
 def _is_merged(eqn: Eqn) -> bool:
-    """Products are merged, and so is `pvary`: `shard_map` adds one per product, hiding a gate."""
-    return eqn.primitive is product_p or _compat.is_ragged_dot(eqn) or eqn.primitive.name == "pvary"
+    """Products are merged, and so are the steps that each gets anew, which would hide a gate."""
+    is_product = eqn.primitive is product_p or _compat.is_ragged_dot(eqn)
+    return is_product or eqn.primitive.name in ("pvary", WIDENED)
 
 
 def merge_equal_products(graph: Graph) -> None:
@@ -34,7 +36,8 @@ def merge_equal_products(graph: Graph) -> None:
             _is_merged(eqn) or eqn.primitive.name in _MOVES or is_translatable(eqn)
         ):
             continue
-        key = (eqn.primitive, eqn.ctx, var.aval, *map(identity, eqn.invars), *eqn.params.items())
+        sources = eqn.invars[eqn.primitive.name == WIDENED :]  # its parts say what it is
+        key = (eqn.primitive, eqn.ctx, var.aval, *map(identity, sources), *eqn.params.items())
         first = same_as[var] = firsts.setdefault(key, var)
         if first is not var and _is_merged(eqn) and graph.producer(first):
             graph.redirect(var, first, lambda _: True)

@@ -11,8 +11,8 @@ from jax.extend import core
 
 from jax_gemm import _compat
 from jax_gemm.lowering.arithmetic import sum_type
+from jax_gemm.lowering.widened import widened_p
 from jax_gemm.ops.quantized import SCALE_TYPES, VALUE_TYPES
-from jax_gemm.ops.widened_primitive import widened_p
 from jax_gemm.rewriting import integers, packing
 from jax_gemm.rewriting.calls import body_of, passed_by
 from jax_gemm.rewriting.graph import Eqn, Graph

@@ -10,8 +10,8 @@ from jax.extend import core
 
 from jax_gemm import _compat
 from jax_gemm.lowering.fused import Factors
-from jax_gemm.lowering.loop_fusion import is_ours
-from jax_gemm.model.elements import FLOATS
+from jax_gemm.lowering.loop_fusion import WIDENED, is_ours
+from jax_gemm.model.elements import FP8_RESULTS
 from jax_gemm.model.epilogue import Epilogue
 from jax_gemm.ops.fused_primitive import fused_product
 from jax_gemm.ops.group_sizes import group_starts
@@ -103,13 +103,26 @@ class _Fused(Shortcut):
         return dataclasses.replace(self, factors=factors) if request.regroups else Withdrawn()
 
 
-def fuse(graph: Graph, request: Request, gates: bool = True) -> None:
+def fuse(graph: Graph, request: Request, gates: bool = True, stores_fp8: bool = True) -> None:
     for var in [eqn.outvars[0] for eqn in graph.ordered() if _factors(eqn, request)]:
         eqn = graph.producer(var)
         if eqn is None:  # it has become the gate of an earlier one
             continue
         choices = [[eqn, other] for other in _siblings(graph, eqn) if gates] + [[eqn]]
-        any(_try(graph, request, x, most) for x in choices for most in _TAIL_LENGTHS)
+        for _, gate in choices[:-1]:
+            if _is_widened(graph, gate.invars[1]):  # which takes too many steps for a prologue
+                graph.hoist(gate.invars[1], eqn)
+        any(
+            _try(graph, request, x, Tail(graph, x, most, stores_fp8))
+            for x in choices
+            for most in _TAIL_LENGTHS
+        )
+
+
+def _is_widened(graph: Graph, atom: Any) -> bool:
+    while (eqn := graph.producer(atom)) and len(eqn.invars) == 1:
+        atom = eqn.invars[0]
+    return eqn is not None and eqn.primitive.name == WIDENED
 
 
 def _siblings(graph: Graph, eqn: Eqn) -> list[Eqn]:
@@ -128,12 +141,11 @@ def _siblings(graph: Graph, eqn: Eqn) -> list[Eqn]:
     return graph.ordered(filter(is_alike, users))[:2]
 
 
-def _try(graph: Graph, request: Request, products: Sequence[Eqn], most: int) -> bool:
+def _try(graph: Graph, request: Request, products: Sequence[Eqn], tail: Tail) -> bool:
     product, factors = products[0], _factors(products[0], request)
     assert factors is not None
-    tail, sources = Tail(graph, products, most), [eqn.outvars[0] for eqn in products]
-    are_storable = tail.results and all(x.aval.dtype.name in FLOATS for x in tail.results)
-    if not are_storable or not (tail.saves_a_pass or factors.request.name):
+    sources = [eqn.outvars[0] for eqn in products]
+    if not tail.is_storable or not (tail.saves_a_pass or factors.request.name):
         return False
     translated = tail.translated()
     try:
@@ -162,8 +174,10 @@ def _try(graph: Graph, request: Request, products: Sequence[Eqn], most: int) -> 
     )
 
     unfused = Graph(graph.like, plain, tail.results)
-    if epilogue.is_gated:  # if no kernel takes both, one may take each
-        fuse(unfused, request, gates=False)
+    if any(dtype in FP8_RESULTS for dtype in epilogue.result_dtypes):
+        fuse(unfused, request, stores_fp8=False)  # a kernel may yet take the steps before that
+    elif epilogue.is_gated:  # if no kernel takes both, one may take each
+        fuse(unfused, request, gates=False, stores_fp8=False)
     reroute_ragged(unfused, request)
     outvars = [core.Var(x.aval) for x in tail.results]
     piece = graph.piece(inputs, unfused.ordered(), unfused.outvars)

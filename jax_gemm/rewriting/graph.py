@@ -80,6 +80,24 @@ class Graph:
             moved = eqn.replace(invars=invars, outvars=outvars, source_info=call.source_info)
             self.add(moved, place + number / (4 * len(body.eqns)))
 
+    def hoist(self, atom: Any, before: Eqn) -> None:
+        """Has `atom` made before an equation, unless it needs that one or one with effects."""
+        late: set[Eqn] = set()
+        waiting, end = [atom], self.place[before]
+        start = end - 1
+        while waiting:
+            if (eqn := self.producer(waiting.pop())) is None or eqn in late:
+                continue
+            if eqn is before or (self.place[eqn] >= end and eqn.effects):
+                return
+            if self.place[eqn] < end:
+                start = max(start, self.place[eqn])
+            else:
+                late.add(eqn)
+                waiting += eqn.invars
+        for number, eqn in enumerate(self.ordered(late), 1):
+            self.place[eqn] = start + (end - start) * number / (len(late) + 1)
+
     def prune(self, atoms: Iterable[Any]) -> None:
         """Removes the equations that made these, and then their inputs, unless they are in use."""
         waiting = list(atoms)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend import core
 
 from jax_gemm import _compat
-from jax_gemm.ops.quantized import over_blocks
+from jax_gemm.lowering.widened import over_blocks
 from jax_gemm.rewriting.graph import Eqn
 from jax_gemm.rewriting.patterns import aval_of
 

@@ -43,9 +43,8 @@ class Settings(NamedTuple):
 
 
 def is_product(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name in ("dot_general", "ragged_dot_general", *SCALED_PRODUCTS) or is_ours(
-        eqn
-    )
+    name = eqn.primitive.name
+    return name in ("dot_general", "ragged_dot_general", *SCALED_PRODUCTS) or is_ours(eqn)
 
 
 def rewritten(jaxpr: Any, settings: Settings) -> Any:

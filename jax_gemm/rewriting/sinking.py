@@ -10,7 +10,7 @@ from typing import Any
 from jax.extend import core
 
 from jax_gemm import _compat
-from jax_gemm.ops.widened_primitive import widened_p
+from jax_gemm.lowering.widened import widened_p
 from jax_gemm.rewriting.calls import Constants, Passed, body_of, passed_by
 from jax_gemm.rewriting.formulas import Formulas, is_wide
 from jax_gemm.rewriting.graph import Eqn, Graph, variables

@@ -11,11 +11,16 @@ from typing import Any
 
 from jax_gemm import _compat
 from jax_gemm.lowering.loop_fusion import is_ours
-from jax_gemm.model.elements import FLOATS
+from jax_gemm.model.elements import FLOATS, FP8_RESULTS
 from jax_gemm.model.epilogue import MAX_RESULTS
 from jax_gemm.rewriting.graph import Eqn, Graph, variables
 from jax_gemm.rewriting.patterns import aval_of
-from jax_gemm.rewriting.translation import can_follow, is_translatable, only_rearranges
+from jax_gemm.rewriting.translation import (
+    can_follow,
+    is_translatable,
+    only_rearranges,
+    rounds_to_fp8,
+)
 
 # These primitives may be moved before the product, so that an epilogue's operand is ready in time.
 _MOVABLE = ("slice", "dynamic_slice", "transpose", "iota", "gather", "concatenate", "pad")
@@ -26,6 +31,10 @@ def _size(var: Any) -> int:
     return int(var.aval.size)
 
 
+def _is_storable(var: Any) -> bool:
+    return var.aval.dtype.name in FLOATS or var.aval.dtype.name in FP8_RESULTS
+
+
 def _is_loop(eqn: Eqn) -> bool:
     return is_translatable(eqn) or eqn.primitive.name in ("reduce_sum", "reduce_max", "reduce_min")
 
@@ -33,8 +42,9 @@ def _is_loop(eqn: Eqn) -> bool:
 class Tail:
     """The elementwise equations after a product or a gated pair, which runs where its first is."""
 
-    def __init__(self, graph: Graph, products: Sequence[Eqn], most: int) -> None:
+    def __init__(self, graph: Graph, products: Sequence[Eqn], most: int, stores_fp8: bool) -> None:
         self._graph = graph
+        self._stores_fp8 = stores_fp8
         self._start = graph.place[products[0]]
         self._sources = [eqn.outvars[0] for eqn in products]
         self._size = _size(self._sources[0])
@@ -53,19 +63,24 @@ class Tail:
         # These results replace only the uses that need them whole. The others replace every use.
         self.whole = [x for x in whole if x not in kept]
         self.results = [*reversed(self.whole), *reversed(kept)]
+        self.is_storable = bool(self.results) and all(map(_is_storable, self.results))
         self.saves_a_pass = any(x not in self._sources and x in whole for x in self.results)
 
     def takes_whole(self, eqn: Eqn) -> bool:
         return not (eqn in self._eqns or _is_loop(eqn))
 
+    def _can_take(self, eqn: Eqn) -> bool:
+        ends_it = self._stores_fp8 and rounds_to_fp8(eqn)
+        return ends_it or is_translatable(eqn) or self._takes_constraint(eqn)
+
     def _is_wanted_whole(self, var: Any) -> bool:
         is_wanted = self._graph.is_returned(var) or any(
             map(self.takes_whole, self._graph.users(var))
         )
-        return is_wanted and var.aval.dtype.name in FLOATS
+        return is_wanted and _is_storable(var)
 
     def _is_other_use(self, var: Any, eqn: Eqn) -> bool:
-        return eqn not in self._eqns and (_is_loop(eqn) or var.aval.dtype.name not in FLOATS)
+        return eqn not in self._eqns and (_is_loop(eqn) or not _is_storable(var))
 
     def _grow(self, most: int) -> None:
         graph = self._graph
@@ -73,7 +88,7 @@ class Tail:
         heapq.heapify(waiting)
         while waiting and len(self._eqns) < most:
             *_, eqn = heapq.heappop(waiting)
-            if eqn in self._eqns or not (is_translatable(eqn) or self._takes_constraint(eqn)):
+            if eqn in self._eqns or not self._can_take(eqn):
                 continue
             sides = [x for x in variables(eqn.invars) if x not in self._values]
             if (

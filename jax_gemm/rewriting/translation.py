@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jax_gemm import _compat
 from jax_gemm.lowering.views import row_major_strides
-from jax_gemm.model.elements import ELEMENTS
+from jax_gemm.model.elements import ELEMENTS, FP8_RESULTS, HALF_FLOATS
 from jax_gemm.model.epilogue import (
     MAX_STEPS,
     OPERATIONS,
@@ -82,6 +82,15 @@ def is_translatable(eqn: Eqn) -> bool:
     if name == "select_n" and (kinds[0] != "b" or len(inputs) != 2):
         return False
     return kinds[-2] in operation.kinds and len({aval.dtype for aval in inputs}) == 1
+
+
+def rounds_to_fp8(eqn: Eqn) -> bool:
+    """An epilogue can end with such an equation, though it cannot compute in fp8."""
+    if eqn.primitive is not lax.convert_element_type_p:
+        return False
+    avals: list[Any] = [eqn.invars[0].aval, eqn.outvars[0].aval]
+    types = avals[0].dtype.name in (*HALF_FLOATS, "float32") and avals[1].dtype.name in FP8_RESULTS
+    return types and _compat.is_plain(avals)
 
 
 def _fits_in_a_call(eqn: Eqn, size: int) -> bool:

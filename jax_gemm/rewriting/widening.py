@@ -1,20 +1,18 @@
 """Marks each operand of a product that is widened from narrow values."""
 
-import itertools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from jax import lax
 from jax.extend import core
 
 from jax_gemm import _compat
+from jax_gemm.lowering.widened import mark_widened, widened_p
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.ragged_primitive import ragged_p
-from jax_gemm.ops.widened_primitive import mark_widened, widened_p
 from jax_gemm.rewriting.calls import Constants
 from jax_gemm.rewriting.formulas import Formulas, is_narrow, is_wide
-from jax_gemm.rewriting.graph import Eqn, Graph, variables
+from jax_gemm.rewriting.graph import Eqn, Graph
 from jax_gemm.rewriting.makers import Makers
 from jax_gemm.rewriting.packing import MASKS
 from jax_gemm.rewriting.parts import Part
@@ -52,14 +50,9 @@ def has_markable_operands(eqn: Eqn) -> bool:
 def with_operands_marked(graph: Graph, constants: Constants) -> Graph:
     marking = _Marking(graph, constants)
     replacements = {x: marking.marked(x) for x in filter(has_markable_operands, graph.ordered())}
-    changed = [eqns[-1] for eqn, eqns in replacements.items() if eqns[-1] is not eqn]
-    if not changed:
+    if all(eqns[-1] is eqn for eqn, eqns in replacements.items()):
         return graph
     graph = marking.makers.edited(replacements)
-    # These rise, so that what is moved before one product keeps its order.
-    offsets = (-1 / x for x in itertools.count(2))
-    for eqn in changed:
-        _make_weights_early(graph, eqn, offsets)
     graph.prune(x for eqn in replacements for x in eqn.invars)
     return graph
 
@@ -75,58 +68,30 @@ class _Marking:
     def marked(self, product: Eqn) -> list[Eqn]:
         """The product with its operands marked, after the equations that this takes."""
         self._added, invars = [], list(product.invars)
-        for side in (0, 1):
-            own, other = (aval_of(product.invars[x]).dtype for x in (side, 1 - side))
-            if is_wide(own):
-                invars[side] = self._operand(product, invars[side], own)
-            elif is_narrow(own) and is_wide(other) and _keeps_its_type(product, other):
-                invars[side] = self._operand(product, invars[side], other)
+        invars[:2] = (self._operand(product, x) for x in invars[:2])
         is_same = all(x is y for x, y in zip(invars, product.invars, strict=True))
         return [product] if is_same else [*self._added, product.replace(invars=invars)]
 
-    def _operand(self, product: Eqn, atom: Any, dtype: Any) -> Any:
-        if not isinstance(atom, core.Var):
+    def _operand(self, product: Eqn, atom: Any) -> Any:
+        # The lowering needs no marker on codes that the product takes as they are.
+        if not (isinstance(atom, core.Var) and is_wide(aval_of(atom).dtype)):
             return atom
-        if (atom, dtype) not in self._marked:
-            self._marked[atom, dtype] = self._newly_marked(product, atom, dtype)
-        return self._marked[atom, dtype]
+        if atom not in self._marked:
+            self._marked[atom] = self._newly_marked(product, atom)
+        return self._marked[atom]
 
-    def _newly_marked(self, product: Eqn, var: Any, dtype: Any) -> Any:
+    def _newly_marked(self, product: Eqn, var: Any) -> Any:
         view = self._graph.producer(var)
         if view is not None and view.primitive in _VIEWS and len(view.invars) == 1:
-            if (source := self._operand(product, view.invars[0], dtype)) is view.invars[0]:
+            if (source := self._operand(product, view.invars[0])) is view.invars[0]:
                 return var
-            viewed = core.Var(var.aval.update(dtype=dtype))
+            viewed = core.Var(var.aval)
             self._added.append(view.replace(invars=[source], outvars=[viewed]))
             return viewed
         is_marked = view is not None and view.primitive is widened_p
         if is_marked or not var.aval.ndim or (formula := self._formulas.of(var)) is None:
             return var
-        parts = [Part.of(var).astype(dtype), *formula.parts()]
+        parts = [Part.of(var), *formula.parts()]
         eqns, (marked,) = self.makers.computed(product, parts, mark_widened) or ([], [var])
         self._added += eqns
         return marked
-
-
-def _keeps_its_type(product: Eqn, dtype: Any) -> bool:
-    """Whether a product of mixed types is the same once both operands have this one."""
-    is_given = product.params.get("preferred_element_type") is not None
-    result = aval_of(product.outvars[0]).dtype
-    return result == dtype or (is_given and is_wide(result))
-
-
-def _make_weights_early(graph: Graph, product: Eqn, offsets: Iterator[float]) -> None:
-    """Makes its second operand before the earlier products of the same first, for a gated pair."""
-    users = [x for var in variables(product.invars[:1]) for x in graph.users(var)]
-    start = min(graph.place[x] for x in (*users, product) if has_markable_operands(x))
-    moved: set[Eqn] = set()
-    waiting = [product.invars[1]]
-    while waiting:
-        eqn = graph.producer(waiting.pop())
-        if eqn is None or eqn in moved or graph.place[eqn] < start:
-            continue
-        if has_markable_operands(eqn) or _compat.has_side_effects(eqn):
-            return
-        moved.add(eqn)
-        waiting += eqn.invars
-    graph.place.update({eqn: start + next(offsets) for eqn in graph.ordered(moved)})

@@ -1,6 +1,7 @@
 """Lists every way to run a region, XLA's among them, each with its time and its memory."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,10 +10,10 @@ from jax_gemm.families.family import Family
 from jax_gemm.families.parts import estimates
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.pace import pace_of
-from jax_gemm.model import sorted_pairs
+from jax_gemm.model import narrow_forms, sorted_pairs
 from jax_gemm.model.device import Device
-from jax_gemm.model.problem import BUFFERS, Problem
-from jax_gemm.model.region import Fate, Region
+from jax_gemm.model.problem import BUFFERS, Buffer, Problem
+from jax_gemm.model.region import Fate, Origin, Region
 from jax_gemm.routing import xla_region
 from jax_gemm.routing.xla_region import XlaRun
 
@@ -50,24 +51,48 @@ def candidates(
     With `must_beat_xla`, it saves time by leaving out some whose cautious time exceeds XLA's time.
     """
     xla = xla_region.run_of(region, unfused, device) if device.is_gpu else None
-    forms = filter(None, (region.problem, unfused, sorted_pairs.as_ragged(region.problem)))
-    problems = dict.fromkeys(forms)
+    forms = [region.problem, unfused, sorted_pairs.as_ragged(region.problem)]
+    forms += (x for whole in (region.problem, unfused) for x in narrow_forms.forms(whole, region))
+    problems = dict.fromkeys(filter(None, forms))
     able = [
         (family, problem)
         for family in FAMILIES.values()
         for problem in map(family.posed, problems)
-        if family.competes_on(device)
+        if family.competes_on(device, problem.features)
         and not (must_beat_xla and xla and _is_sure_to_lose(family, problem, xla, device))
         and not family.obstacle(problem, device)
     ]
     if xla is None:  # there are no estimates for the CPU, so XLA is taken to be the faster
         return [Candidate("xla", unfused, 0, 0), *(Candidate(x.name, y, 1, 1) for x, y in able)]
     ours = (_costed(family, problem, region, xla, device) for family, problem in able)
-    return [Candidate("xla", unfused, xla.seconds, xla.seconds), *ours]
+    listed = [Candidate("xla", unfused, xla.seconds, xla.seconds), *ours]
+    return [_with_widening(x, region, xla, device) for x in listed]
+
+
+def _with_widening(candidate: Candidate, region: Region, xla: XlaRun, device: Device) -> Candidate:
+    """Adds the passes that store a widened operand, where even XLA's own product needs them."""
+    problem = candidate.problem
+    sides = zip(BUFFERS, region.origins, region.narrows, xla.fused_operands, strict=False)
+    passes = [
+        _storing(region.problem, buffer, origin)
+        for buffer, origin, narrow, is_fused in sides
+        if narrow and not (is_fused or problem.narrow(buffer))
+    ]
+    seconds = estimates.seconds(passes, pace_of(device, problem.dtype))
+    return candidate._replace(
+        seconds=candidate.seconds + seconds, cautious_seconds=candidate.cautious_seconds + seconds
+    )
+
+
+def _is_timed(problem: Problem) -> bool:
+    """No card has timed the kernels with these parts, so no win of theirs is sure."""
+    return not (problem.has_narrow_operand or problem.stores_fp8)
 
 
 def _is_sure_to_lose(family: Family, problem: Problem, xla: XlaRun, device: Device) -> bool:
     """Whether its cautious time must exceed XLA's time, as far as is known without costing it."""
+    if not _is_timed(problem):
+        return True
     ratio = family.least_beside_xla(problem, device)
     return xla.seconds < (_SHORTEST_SECONDS if ratio is None else ratio * xla.product_seconds)
 
@@ -98,6 +123,8 @@ def _costed(
         is_known = family.handler == "cublas" or device.is_measured(problem.dtype)
         cautious = tied * (1 if is_known else margin) + _MARGIN * others
         cautious += _LEAST_FUSED_GAIN_SECONDS if problem.epilogue else _LEAST_GAIN_SECONDS
+    if not _is_timed(problem):
+        cautious = math.inf
 
     moved = sum(origin.read_bytes for origin in region.origins)
     moved += problem.buffer_bytes("c") * (region.fate != Fate.REDUCED)
@@ -129,15 +156,19 @@ def _margin_of_shape(problem: Problem) -> float:
     return _ODD_MARGIN if is_odd else _MARGIN
 
 
+def _storing(problem: Problem, buffer: Buffer, origin: Origin) -> Work:
+    size = problem.buffer_bytes(buffer)
+    storing = estimates.elementwise(size // problem.element_bytes(buffer), origin.read_bytes + size)
+    return storing._replace(temporary_bytes=size)
+
+
 def _forced(problem: Problem, region: Region, xla: XlaRun) -> Iterator[Work]:
     """The passes that XLA would have fused into a product of its own, but cannot into a call."""
     for buffer, origin, is_fused in zip(BUFFERS, region.origins, xla.fused_operands, strict=False):
-        size = problem.buffer_bytes(buffer)
-        is_stored_anew = origin.is_computed or size > origin.read_bytes
-        if is_fused and is_stored_anew and not (problem.gram and buffer == "b"):
-            elements = size // problem.element_bytes(buffer)
-            storing = estimates.elementwise(elements, origin.read_bytes + size)
-            yield storing._replace(temporary_bytes=size)
+        is_stored_anew = origin.is_computed or problem.buffer_bytes(buffer) > origin.read_bytes
+        is_spared = problem.narrow(buffer) or (problem.gram and buffer == "b")
+        if is_fused and is_stored_anew and not is_spared:
+            yield _storing(problem, buffer, origin)
     if xla.fuses_users:
         size = problem.buffer_bytes("c")
         yield estimates.elementwise(problem.outputs, 2 * size)._replace(temporary_bytes=size)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax_gemm.families import FAMILIES
 from jax_gemm.families.family import Family
-from jax_gemm.model import sorted_pairs
+from jax_gemm.model import narrow_forms, sorted_pairs
 from jax_gemm.model.device import TARGETS, Device
 from jax_gemm.model.elements import HALF_FLOATS
 from jax_gemm.model.plan import Plan
@@ -74,9 +74,7 @@ def _answer(region: Region, device: Device, request: Request, unfused: Problem) 
     if request.name == "xla":
         return Choice("xla", BY_NAME)
     if request.name in FAMILIES:
-        sorts = request.pinned and request.pinned.sorts_pairs
-        preferred = (sorts and sorted_pairs.as_ragged(region.problem)) or region.problem
-        if problem := _by_name(request.name, preferred, unfused, device):
+        if problem := _by_name(request.pinned or Pinned(request.name), region, unfused, device):
             named = Candidate(request.name, problem, 0, 0)
             _, entry = tunings.obeyed(region, device, request.name, [named], named)
             tuned = f", and {_measured(device)}" if entry and entry.configuration else ""
@@ -109,10 +107,15 @@ def left_by_the_estimates(device: Device) -> Choice:
     return Choice("xla", f"no kernel of ours is known to be clearly faster on {device.name}")
 
 
-def _by_name(name: str, problem: Problem, unfused: Problem, device: Device) -> Problem | None:
-    family = FAMILIES[name]
-    posed = map(family.posed, (problem, unfused))
-    return next((x for x in posed if not family.obstacle(x, device)), None)
+def _by_name(named: Pinned, region: Region, unfused: Problem, device: Device) -> Problem | None:
+    """The first form that the family takes: fused before unfused, and narrow before wide."""
+    family = FAMILIES[named.name]
+    preferred = (named.sorts_pairs and sorted_pairs.as_ragged(region.problem)) or region.problem
+    forms = (
+        x for whole in (preferred, unfused) for x in (*narrow_forms.forms(whole, region), whole)
+    )
+    wanted = (x for x in forms if named.narrow in (None, narrow_forms.narrow_sides(x)))
+    return next((x for x in map(family.posed, wanted) if not family.obstacle(x, device)), None)
 
 
 def _is_allowed(candidate: Candidate, device: Device, request: Request) -> bool:

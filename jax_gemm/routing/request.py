@@ -16,6 +16,7 @@ class Pinned(NamedTuple):
     multiprocessors: int | None = None  # to plan for, in place of the GPU's own
     planned_for: str | None = None  # a target, for which the GPU then stands in
     sorts_pairs: bool = False  # run an indexed product as a ragged one, where it can be
+    narrow: str | None = None  # read just these operands as codes: "", "a", "b" or "ab"
 
 
 class Request(NamedTuple):

@@ -21,11 +21,12 @@ class Tuning(NamedTuple):
     configuration: Any  # None for the family's own choice
     speedup: float = 1  # of the whole tuned function, compared with the route that it had before
     sorted: bool = False  # it runs an indexed product as a ragged one
+    narrow: str = ""  # the operands that it reads as codes: "a", "b" or "ab"
 
     @property
-    def way(self) -> tuple[str, bool, bool]:
+    def way(self) -> tuple[str, bool, bool, str]:
         """The candidate that it names, in whatever configuration."""
-        return self.implementation, self.fused, self.sorted
+        return self.implementation, self.fused, self.sorted, self.narrow
 
 
 def path() -> Path:
@@ -52,7 +53,8 @@ def _cards(stored: Any) -> dict[str, dict[str, Tuning]]:
 
     def entry(x: Any) -> Tuning:
         name, fused, configuration, speedup = (x[field] for field in Tuning._fields[:4])
-        return Tuning(str(name), bool(fused), configuration, float(speedup), bool(x.get("sorted")))
+        optional = bool(x.get("sorted")), str(x.get("narrow", ""))
+        return Tuning(str(name), bool(fused), configuration, float(speedup), *optional)
 
     try:
         cards = stored["cards"].items()
@@ -95,8 +97,9 @@ def store(card: str, entries: Mapping[str, Tuning]) -> None:
                 _cards(stored := json.loads(file.read_bytes()))
             for key, x in entries.items():
                 fields = x._replace(configuration=as_stored(x.configuration))._asdict()
-                if not x.sorted:
-                    del fields["sorted"]
+                for optional in ("sorted", "narrow"):
+                    if not fields[optional]:
+                        del fields[optional]
                 stored["cards"].setdefault(card, {})[key] = fields
             draft.write_text(json.dumps(stored, indent=1))
             if exists:

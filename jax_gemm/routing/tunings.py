@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from jax_gemm.model.device import Device
 from jax_gemm.model.epilogue import FOLDED_BY_XLA, Epilogue
+from jax_gemm.model.narrow_forms import narrow_sides
 from jax_gemm.model.region import Fate, Region
 from jax_gemm.model.sorted_pairs import is_sorted
 from jax_gemm.routing import tuning_file
@@ -79,6 +80,9 @@ def key_of(region: Region) -> str:
             f"wide-{name}": side.ranges_widely,
             f"{name}-from={origin.narrow_dtype}": origin.narrow_dtype not in (None, side.dtype),
         }
+    for name, narrow, origin in zip("ab", region.narrows, region.origins, strict=True):
+        if narrow and narrow.dtype != origin.narrow_dtype:
+            flags[f"{name}-codes={narrow.dtype}:{narrow.group}"] = True
     flags[f"then={region.fate.name.lower()}"] = region.fate <= Fate.MAPPED and not problem.grouping
     words += (word for word, is_set in flags.items() if is_set)
     return " ".join([*words, *(_epilogue_words(problem.epilogue) if problem.epilogue else ())])
@@ -104,7 +108,10 @@ def _tuning_of(candidate: Candidate, region: Region) -> Tuning:
     is_fused = bool(candidate.problem.epilogue)
     is_declined = region.problem.epilogue and not is_fused
     sorts = is_sorted(candidate.problem, region.problem)
-    return DECLINED if is_declined else Tuning(candidate.name, is_fused, None, sorted=sorts)
+    own = Tuning(
+        candidate.name, is_fused, None, sorted=sorts, narrow=narrow_sides(candidate.problem)
+    )
+    return DECLINED if is_declined else own
 
 
 def obeyed(

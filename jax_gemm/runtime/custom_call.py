@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from jax_gemm.model.elements import ELEMENTS
+from jax_gemm.model.elements import STORED
+from jax_gemm.model.narrow import bits_of
 from jax_gemm.model.plan import BlasSteps, Call, HostLoops, Passes, Plan, Repack
 from jax_gemm.runtime import module_pass, recipe
 from jax_gemm.runtime.extension import target_name
@@ -32,7 +33,7 @@ def run_plan(
     if addend is not None and repack is not None:
         repacks[addend] = repack
     operands = [
-        _repacked(operand, repacks[position]) if position in repacks else operand
+        _as_bytes(_repacked(operand, repacks[position]) if position in repacks else operand)
         for position, operand in enumerate(operands)
     ]
     # cuBLAS reads its addend from the result's buffer and nowhere else.
@@ -49,6 +50,13 @@ def run_plan(
     return [lax.transpose(packed, np.argsort(repack.permutation).tolist()).reshape(result.shape)]
 
 
+def _as_bytes(array: jax.Array) -> jax.Array:
+    """Codes of 4 bits, whose size the FFI misreports, in pairs. XLA makes no copy for this."""
+    if bits_of(array.dtype.name) >= 8:
+        return array
+    return lax.bitcast_convert_type(array.reshape(-1, 2), np.uint8)
+
+
 def _repacked(operand: jax.Array, repack: Repack) -> jax.Array:
     packed = lax.transpose(operand.reshape(repack.shape), repack.permutation)
     packed = _padded(packed, repack.line_length, repack.line_pitch)
@@ -63,7 +71,7 @@ def _padded(array: jax.Array, length: int, pitch: int) -> jax.Array:
 
 
 def _buffer_type(array: jax.Array | jax.ShapeDtypeStruct) -> tuple[int, int]:
-    element = ELEMENTS[array.dtype.name]
+    element = STORED[array.dtype.name]
     return element.xla_type, element.bytes * math.prod(array.shape)
 
 

@@ -21,12 +21,14 @@ from jax.extend.mlir.dialects import stablehlo
 
 from jax_gemm import _compat
 from jax_gemm.model.elements import CHUNK_BYTES
+from jax_gemm.runtime.packed_slices import slice_as_bytes
 from jax_gemm.runtime.value_flow import (
     Use,
     ValueFlow,
     before_sharding,
     bytes_of,
     is_main,
+    is_packed,
     owner_of_argument,
 )
 
@@ -46,6 +48,7 @@ def move_fences(flow: ValueFlow, call: Any, runs_alone: bool) -> None:
 
     Unless the module `runs_alone`, its own arguments and results may turn out to be slices.
     """
+    slice_as_bytes(flow, call)
     _free_operands(flow, call, runs_alone)
     for result in call.results:
         _free_result(flow, result, runs_alone)
@@ -141,7 +144,7 @@ def _is_aligned(operation: Any, is_sharded: bool = False) -> bool:
         operation.operands[1] if is_update else operation.results[0],
     )
     whole_shape, part_shape = _compat.static_shape(whole), _compat.static_shape(part)
-    if whole_shape is None or part_shape is None:
+    if whole_shape is None or part_shape is None or is_packed(part):
         return False
     cut = [axis for axis, size in enumerate(whole_shape) if size != part_shape[axis]]
     if not cut:

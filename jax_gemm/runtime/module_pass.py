@@ -14,6 +14,7 @@ from jax_gemm.model.plan import BlasSteps, Launch, Passes
 from jax_gemm.runtime import compiler, recipe
 from jax_gemm.runtime.extension import target_name
 from jax_gemm.runtime.fences import move_fences
+from jax_gemm.runtime.packed_slices import widen_odd_slices
 from jax_gemm.runtime.sharing import share_like_calls
 from jax_gemm.runtime.value_flow import ValueFlow
 
@@ -84,6 +85,8 @@ def _visit(module: Any, waiting: list[_KernelCall], runs_alone: bool) -> None:
         _compat.set_ffi_attributes(call, filled[number])
 
     on_gpu = [x for x in calls if _compat.has_ffi_attribute(x, "cubin")]
+    if on_gpu:
+        widen_odd_slices(flow)
     for call in on_gpu:
         move_fences(flow, call, runs_alone)
     sizes = {

@@ -31,7 +31,13 @@ def bytes_of(value: Any) -> int:
     parts = 1
     if isinstance(element, ir.ComplexType):
         element, parts = element.element_type, 2
-    return int(parts * max(element.width // 8, 1) * math.prod(_shape_of(value)))
+    bits = 4 if is_packed(value) else max(element.width, 8)  # a bool has a byte
+    return int(parts * bits * math.prod(_shape_of(value)) // 8)
+
+
+def is_packed(value: Any) -> bool:
+    """Whether two of its elements share each byte."""
+    return getattr(ir.RankedTensorType(value.type).element_type, "width", None) == 4
 
 
 def owner_of_argument(value: Any) -> Any:
@@ -62,6 +68,8 @@ def is_main(operation: Any) -> bool:
 
 
 def _only_reshapes(operation: Any) -> bool:
+    if operation.name == "stablehlo.bitcast_convert":
+        return is_packed(operation.operands[0]) or is_packed(operation.results[0])
     if operation.name != "stablehlo.broadcast_in_dim":
         return bool(operation.name == "stablehlo.reshape")
     axes = _compat.integer_list(operation, "broadcast_dimensions")
@@ -72,6 +80,7 @@ def _only_reshapes(operation: Any) -> bool:
 class ValueFlow:
     def __init__(self, module: Any) -> None:
         self.custom_calls: list[Any] = []
+        self.dynamic_slices: list[Any] = []
         self._bodies: dict[str, Any] = {}
         self._callers: dict[str, list[Any]] = collections.defaultdict(list)
         self._around: dict[str, set[str]] = {}
@@ -80,6 +89,8 @@ class ValueFlow:
     def _note(self, operation: Any) -> Any:
         if operation.name == "stablehlo.custom_call":
             self.custom_calls.append(operation)
+        elif operation.name == "stablehlo.dynamic_slice":
+            self.dynamic_slices.append(operation)
         elif operation.name == "func.call":
             self._callers[operation.attributes["callee"].value].append(operation)
         elif operation.name == "func.func":

@@ -58,6 +58,22 @@ def gated(a, b, c, **options):
     return jax_gemm.accelerate(lambda: jnp.maximum(a @ b, 0) * jnp.sign(a @ c), **options)()
 
 
+def in_codes(array, dtype, group):
+    """Scales of 1 and 2, in groups along the first axis."""
+    scales = 1 + (array[::group] > 0).astype(array.dtype)
+    return jax_gemm.Quantized(array.astype(dtype), scales)
+
+
+def int4_weights(a, b, **options):
+    return with_gradients(lambda a, _: jax_gemm.matmul(a, in_codes(b, "int4", 32), **options), a, b)
+
+
+def fp8_blocks(a, b, **options):
+    return jax_gemm.einsum(
+        "km,kn->mn", *(in_codes(x, "float8_e4m3fn", 128) for x in (a, b)), **options
+    )
+
+
 def graded(a, b, **options):
     scales = np.exp2(np.linspace(-40, 40, len(b)).round(), dtype="float32")
     return plain(a * scales, b / scales[:, None], **options)
@@ -107,6 +123,8 @@ PARTS = [
     ("hopper", gated, "bfloat16", [*square(200, 256, 72), (72, 256)], "a second product"),
     ("hopper", ragged, "bfloat16", [(230, 72), (3, 72, 136)], ""),
     ("hopper", indexed, "bfloat16", square(72, 72, 136, 3), ""),
+    ("hopper", int4_weights, "bfloat16", square(70, 200, 448), "as int4"),
+    ("hopper", fp8_blocks, "bfloat16", [(1152, 200), (1152, 136)], "as float8_e4m3fn"),
     ("mma", plain, "bfloat16", square(300, 520, 600), ""),
     ("mma", transposed, "float16", [(1200, 301), (267, 1200)], ""),
     ("mma", transposed, "float32", [(200, 300), (268, 200)], ""),
@@ -118,6 +136,7 @@ PARTS = [
     ("mma", gated, "bfloat16", [*square(200, 256, 72), (72, 256)], "a second product"),
     ("mma", ragged, "bfloat16", [(230, 72), (3, 72, 136)], ""),
     ("mma", indexed, "bfloat16", square(72, 72, 136, 3), ""),
+    ("mma", int4_weights, "float16", square(20, 200, 448), "as int4"),
     ("split", plain, "float32", square(200, 264, 300), ""),
     ("split", transposed, "complex64", [(150, 70), (99, 150)], "one float16 part"),
     ("split", graded, "float32", square(200, 264, 300), ""),

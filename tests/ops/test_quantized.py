@@ -244,3 +244,10 @@ def test_parts_that_were_spoilt_later_are_refused_by_the_operands_name():
 def test_bad_input_to_quantize(changes, error, message):
     with pytest.raises(error, match=f"quantize: .*{message}"):
         quantize(**{"x": SCALES, "dtype": "int4", "block": (2, 1), **changes})
+
+
+def test_an_export_that_takes_one_can_be_stored():
+    x, narrow = jnp.ones((2, 32)), jax_gemm.quantize(jnp.ones((32, 8)), "int8", (32, 1))
+    stored = jax.export.export(jax.jit(jax_gemm.matmul))(x, narrow).serialize()
+    assert b"jax_gemm.Quantized" in stored
+    np.testing.assert_array_equal(jax.export.deserialize(stored).call(x, narrow), x @ narrow)

@@ -15,9 +15,9 @@ from meshes import each_kind, make_mesh, placed
 from support import gaussian, lowered_text, widened
 
 import jax_gemm
+from jax_gemm.lowering.widened import widened_p
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.shortcut import shortcut_p
-from jax_gemm.ops.widened_primitive import widened_p
 from jax_gemm.rewriting import block_scaled, enabling
 
 K, N, GROUP = 64, 16, 16
@@ -143,7 +143,6 @@ IN_GROUPS = ("int4", (G, N))
 # For each, how the weights are made, from what, and the marker that they get.
 SPELLINGS = {
     "bare": (f32, [I8], ("int8",)),
-    "not even cast": (lambda q: q, [I8], ("int8",)),
     "by tensor": (lambda q, s: f32(q) * s, [F8, scales()], ("float8_e4m3fn", (1, 1))),
     "by a number": (lambda q: 0.25 * f32(q), [I8], ("int8", (1, 1))),
     "by column": (lambda q, s: q * s, [I8, scales(N)], ("int8", (1, N))),
@@ -374,6 +373,28 @@ def test_the_scaled_products_of_jax_are_marked(name, check):
     check(product, values + exponents, *(("float8_e4m3fn", (2, x, 2)) for x in (3, N)))
 
 
+@pytest.mark.parametrize("scale", [1e3, 1e-8])
+def test_the_scales_of_float16_blocks_may_be_beyond_its_range(scale):
+    def product(x, b, s):
+        return (block_sums(x, b.astype(x.dtype), "float16") * s).sum(0)
+
+    operands = X.astype("float16"), I8, jnp.full((G, 1, N), scale, "float32")
+    ours, plain = (jax.jit(x)(*operands) / scale for x in (on_host(product), product))
+    assert_close_trees(ours, plain, 5e-3)
+
+
+def test_a_float16_result_of_scaled_dot_is_not_rounded_to_bfloat16_first():
+    def product(a, b, a_scales, b_scales):
+        options = {"lhs_scale": a_scales, "rhs_scale": b_scales}
+        return lax.scaled_dot(a, b, preferred_element_type="float16", **options)
+
+    a, b = codes("float8_e4m3fn", 8, K), codes("float8_e4m3fn", seed=1)
+    ones = (jnp.ones(x, "float8_e8m0fnu") for x in ((8, 2), (2, N)))
+    np.testing.assert_allclose(
+        jax.jit(on_host(product))(a, b, *ones), widened(a) @ widened(b), rtol=2**-10
+    )
+
+
 def test_experts_are_marked(check):
     def before(x, q, s, sizes):
         return jnp.tanh(lax.ragged_dot(x, jax.vmap(grouped)(q, s), sizes))
@@ -551,7 +572,6 @@ def quantised_by_qwix(array, dtype, **options):
             {"tiled_axes": {0: 128}, "calibration_method": "minmax"},
             ("int4", (2, 128), (2, 128)),
         ),
-        ("int8", {}, ("int8",)),
         ("float8_e4m3fn", {"tiled_axes": {0: 64}}, ("float8_e4m3fn", (4, 128))),
     ],
 )

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from narrow_support import quantized_spec
 from support import spec
 
 import jax_gemm
@@ -31,6 +32,11 @@ def gemm(**scalars):
         (lambda a, b: a @ jnp.exp(b), (F32, F32), f"{SQUARE} computed-b wide-b"),
         (lambda a, b: a @ b.astype(a.dtype), (F32, INT8), f"{SQUARE} computed-b b-from=int8"),
         (jnp.matmul, (BF16, INT8), f"{SQUARE} converted b-from=int8"),
+        (
+            jax_gemm.matmul,
+            (BF16, quantized_spec((64, 64), "int4", (32, 1))),
+            f"{SQUARE} computed-b b-codes=int4:32",
+        ),
         (lambda a, b: (a @ b).max(), (F32, F32), f"{SQUARE} then=reduced"),
         (lambda a, b: 2 * jax_gemm.matmul(a, b)[::-1], (F32, F32), f"{SQUARE} then=mapped"),
         (lambda a, b: 2 * (a @ b), (F32, F32), f"{SQUARE} then=scaled"),

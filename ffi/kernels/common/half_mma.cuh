@@ -38,4 +38,20 @@ void load_matrices(u32 (&words)[4], u32 address) {
   }
 }
 
+// The same for one or two matrices, transposed.
+template <int kCount>
+void load_transposed(u32 (&words)[kCount], u32 address) {
+  if constexpr (kCount == 1) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];"
+                 : "=r"(words[0])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
 }  // namespace jax_gemm

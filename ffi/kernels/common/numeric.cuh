@@ -21,6 +21,11 @@ struct Float16 {
 struct BFloat16 {
   u16 bits;
 };
+// float8_e4m3fn or float8_e5m2, which only results have.
+template <int kExponentBits>
+struct Float8 {
+  u8 bits;
+};
 template <class T>
 struct alignas(2 * sizeof(T)) Complex {
   T re, im;
@@ -36,6 +41,17 @@ template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
+
+template <bool kIsFirst, class First, class Second>
+struct Chosen {
+  using Type = First;
+};
+template <class First, class Second>
+struct Chosen<false, First, Second> {
+  using Type = Second;
+};
+template <bool kIsFirst, class First, class Second>
+using Either = typename Chosen<kIsFirst, First, Second>::Type;
 
 template <class T>
 constexpr bool kIsComplex = false;
@@ -61,9 +77,27 @@ inline float widen(Float16 value) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
   return wide;
 }
+template <int kExponentBits>
+float widen(Float8<kExponentBits>);
 
 template <class T>
 using SumOf = decltype(widen(T{}));
+
+// To the nearest even, and past the largest to inf or else NaN, as XLA does. The hardware's own
+// conversion saturates, and older cards lack it.
+template <int kExponentBits>
+Float8<kExponentBits> rounded_to_fp8(float value) {
+  constexpr int kMantissaBits = 7 - kExponentBits;
+  constexpr u32 kLeastExponent = 129 - (1 << (kExponentBits - 1)), kTooLarge = (127 + 17) << 23;
+  const u32 bits = __float_as_uint(value), magnitude = min(bits & 0x7fffffff, kTooLarge);
+  const u32 exponent = max(magnitude >> 23, kLeastExponent);
+  // The last place of this power of two is that of the code, so adding it rounds.
+  const u32 power = (exponent + 23 - kMantissaBits) << 23;
+  const u32 steps = __float_as_uint(__uint_as_float(magnitude) + __uint_as_float(power)) - power;
+  const u32 most = kExponentBits == 4 || value != value ? 0x7f : 0x7c;
+  const u32 code = min(((exponent - kLeastExponent) << kMantissaBits) + steps, most);
+  return {static_cast<u8>(code | (bits >> 24 & 0x80))};
+}
 
 template <class T>
 T narrow(SumOf<T> sum) {
@@ -72,6 +106,8 @@ T narrow(SumOf<T> sum) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(value.bits) : "f"(sum));
   } else if constexpr (kSame<T, BFloat16>) {
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(value.bits) : "f"(sum));
+  } else if constexpr (kSame<T, Float8<4>> || kSame<T, Float8<5>>) {
+    value = rounded_to_fp8<kSame<T, Float8<4>> ? 4 : 5>(sum);
   } else if constexpr (kSame<T, Bool>) {
     value.bits = sum;
   } else {

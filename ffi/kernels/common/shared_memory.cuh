@@ -15,6 +15,11 @@ inline u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
+template <class T>
+T load_shared(u32 address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
 inline void copy_chunk_async(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
                "l"(global)

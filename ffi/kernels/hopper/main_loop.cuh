@@ -5,13 +5,16 @@
 //
 //   Loader     prefetch()
 //              load(tile, k_block, a_boxes, b_boxes, full)  fills one stage, completing `full`
+//              load_narrow(tile, k_block, boxes, loaded)    the same for any narrow boxes
 //
 // Config: In, kTileM, kTileN, kPingPong, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor,
-// kParts, kGated, kSharedBytes, and Wgmma, the instruction for this tile width, type and layout.
-// With several parts, also kChains, kCompensated and kBatchInvariant.
+// kParts, kGated, kSharedBytes, ANarrow, BNarrow, and Wgmma, the instruction for this tile width,
+// type and layout. With several parts, also kChains, kCompensated and kBatchInvariant.
 #pragma once
 
 #include "hopper/multiply.cuh"
+#include "hopper/multiply_codes.cuh"
+#include "hopper/widen.cuh"
 
 namespace jax_gemm {
 
@@ -23,6 +26,10 @@ void produce(Pipeline<Config> pipeline, Scheduler scheduler, const Loader& loade
     for (int k_block = 0; loads && k_block < tile.k_blocks; ++k_block, pipeline.advance()) {
       Barrier& full = pipeline.acquire();
       loader.load(tile, tile.first_k_block + k_block, pipeline.a_boxes(), pipeline.b_boxes(), full);
+      if constexpr (Config::BNarrow::kBits > 0) {
+        loader.load_narrow(tile, tile.first_k_block + k_block, pipeline.narrow_boxes(),
+                           pipeline.loaded());
+      }
     }
     if constexpr (Scheduler::kByWarp) __syncwarp();
   }
@@ -47,7 +54,9 @@ void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, 
     };
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) epilogue.prepare(tile, row(slab), scratch);
-    if constexpr (Config::kParts == 1) {
+    if constexpr (Shape::Narrow::kMultipliesCodes) {
+      multiply_codes(pipeline, tile, number, first_slab, sums);
+    } else if constexpr (Config::kParts == 1) {
       multiply_tile(pipeline, tile.k_blocks, number, first_slab, sums);
     } else {
       static_assert(Config::kParts == 1 || (Shape::kSlabs == 1 && !Config::kPingPong));
@@ -81,11 +90,15 @@ void run_main_loop(const Scheduler& scheduler, const Loader& loader, const Epilo
   publish_barriers<Shape::kClusterSize>();
 
   // Three warpgroups start with 168 registers a thread, and the producer needs few of its own.
+  constexpr bool kWidens = Shape::Narrow::kWidens;
   if (warp < 4) {
-    shrink_registers<40>();
+    shrink_registers<kWidens ? 72 : 40>();
     if (warp == 0) produce(pipeline, scheduler, loader);
+    if constexpr (kWidens) {
+      if (warp > 0) widen_stages(pipeline, scheduler, warp - 1);
+    }
   } else {
-    grow_registers<232>();
+    grow_registers<kWidens ? 216 : 232>();
     consume(pipeline, scheduler, epilogue, warp - 4, storage.scratch[warp - 4]);
   }
 }

@@ -6,6 +6,14 @@
 
 namespace jax_gemm {
 
+template <int kBatchMask>
+void clear_shared_axes(BatchIndex& batch) {
+#pragma unroll
+  for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
+    if (!(kBatchMask >> axis & 1)) batch.at[axis] = 0;
+  }
+}
+
 // Config also has kABatchMask and kBBatchMask: bit i is clear if the operand is shared along batch
 // axis i. A map cannot have a stride of 0, so there the axis has size 1.
 template <class Config>
@@ -29,6 +37,7 @@ struct TmaLoader {
     using Shape = Geometry<Config>;
     load_operand<Shape::kABoxes, Config::kAKMajor, Config::kClusterN, Config::kABatchMask>(
         a, a_boxes, full, tile.row, k, a_batch);
+    if constexpr (Shape::Narrow::kWidens) return;
     constexpr int kBoxes = Shape::kBBoxes / (Config::kGated ? 2 : 1);
 #pragma unroll
     for (int first = 0; first < Shape::kBBoxes; first += kBoxes) {
@@ -41,10 +50,7 @@ struct TmaLoader {
   template <int kBoxes, bool kKMajor, int kSharers, int kBatchMask>
   static void load_operand(const TensorMap& map, u32 boxes, Barrier& full, int start, int k,
                            BatchIndex batch) {
-#pragma unroll
-    for (int axis = 0; axis < kMaxBatchAxes; ++axis) {
-      if (!(kBatchMask >> axis & 1)) batch.at[axis] = 0;
-    }
+    clear_shared_axes<kBatchMask>(batch);
 #pragma unroll
     for (int round = 0; round < kBoxes; round += kSharers) {
       const int box = round + Geometry<Config>::cluster_rank() % kSharers;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "mma/geometry.cuh"
+#include "mma/widening_reader.cuh"
 
 namespace jax_gemm {
 
@@ -75,7 +76,7 @@ class StageReader {
  public:
   StageReader(int first_row, int first_column) : a_(first_row), b_(first_column) {}
 
-  void read(Fragments<Config>& fragments, u32 stage, int step) const {
+  void read(Fragments<Config>& fragments, u32 stage, int step) {
     constexpr int kEach = Shape::kWidth / 16;  // fragments of one panel of b
 #pragma unroll
     for (int part = 0; part < Config::kParts; ++part) {
@@ -83,17 +84,26 @@ class StageReader {
       for (int slab = 0; slab < Shape::kSlabs; ++slab) {
         a_.read(fragments.a[part][slab], stage + part * Shape::APanel::kBytes, slab, step);
       }
+      if constexpr (Shape::kIsNarrow) {
+        b_.read(fragments.b[part], stage, step);
+      } else {
 #pragma unroll
-      for (int at = 0; at < kWarpColumns / 16; ++at) {
-        const u32 panel = stage + Shape::kBStart + (part + at / kEach) * Shape::BPanel::kBytes;
-        b_.read(fragments.b[part][at], panel, at % kEach, step);
+        for (int at = 0; at < kWarpColumns / 16; ++at) {
+          const u32 panel = stage + Shape::kBStart + (part + at / kEach) * Shape::BPanel::kBytes;
+          b_.read(fragments.b[part][at], panel, at % kEach, step);
+        }
       }
     }
   }
 
+  static void put_in_order(typename Shape::SlabSums& sums) {
+    if constexpr (Shape::kIsNarrow) WideningReader<Config>::put_in_order(sums);
+  }
+
  private:
   FragmentReader<typename Shape::APanel, true> a_;
-  FragmentReader<typename Shape::BPanel, false> b_;
+  Either<Shape::kIsNarrow, WideningReader<Config>, FragmentReader<typename Shape::BPanel, false>>
+      b_;
 };
 
 }  // namespace jax_gemm

@@ -7,7 +7,8 @@
 //              advance()                    goes to the next. Past the last, it reads nothing
 //
 // Config: In, SumBits, kTileM, kTileN, kWarpM, kDepthBytes, kStages, kAKMajor, kBKMajor, kGated,
-// kEightRows, kSharedBytes, and what WarpSums asks for. The macro MMA_LOOP must be defined.
+// kEightRows, kSharedBytes, BNarrow (see loops/widening.cuh), and what WarpSums asks for. The macro
+// MMA_LOOP must be defined.
 #pragma once
 
 #include "common/epilogue.cuh"
@@ -29,7 +30,7 @@ void start_tile(Loader& loader, const Tile& tile) {
 }
 
 template <class Config, class Loader>
-void multiply_tile(Loader& loader, const StageReader<Config>& reader, int k_blocks,
+void multiply_tile(Loader& loader, StageReader<Config>& reader, int k_blocks,
                    WarpSums<Config>& sums) {
   using Shape = Geometry<Config>;
   constexpr u32 kLastStage = (Config::kStages - 1) * Shape::kStageBytes;
@@ -71,7 +72,7 @@ void run_main_loop(Scheduler scheduler, Loader loader, Epilogue epilogue) {
   const int warp = warp_index();
   const int first_row = warp / Shape::kColumnWarps * Config::kWarpM;
   const int first_column = warp % Shape::kColumnWarps * Shape::kWidth;
-  const StageReader<Config> reader(first_row, first_column);
+  StageReader<Config> reader(first_row, first_column);
   u8* scratch = shared_memory + kScratchStart + warp * Epilogue::kWarpBytes;
 
   Tile upcoming;
@@ -93,6 +94,7 @@ void run_main_loop(Scheduler scheduler, Loader loader, Epilogue epilogue) {
     // A loop this long is not always unrolled, and the sums would then go to local memory.
     for_each_number<Shape::kSlabs>([&]<int kSlab>(Number<kSlab>) {
       if constexpr (Epilogue::kPreparesScratch) epilogue.prepare(tile, row(kSlab), scratch);
+      reader.put_in_order(sums.slabs[kSlab]);
       epilogue.store(tile, row(kSlab), sums.slabs[kSlab], scratch);
     });
   }

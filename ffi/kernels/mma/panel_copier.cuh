@@ -65,9 +65,9 @@ class PanelCopier {
   void start(const u8* matrix, const OperandLayout& layout, int outer, i64 k, int depth) {
     const int outer_left = static_cast<int>(layout.outer) - outer;
     source_ = matrix + ((Panel::kKMajor ? outer : k) + own_line()) * layout.pitch +
-              (Panel::kKMajor ? k : outer) * Panel::kSize + own_byte();
+              Panel::bytes_of(Panel::kKMajor ? k : outer) + own_byte();
     lines_left_ = (Panel::kKMajor ? outer_left : depth) - own_line();
-    elements_left_ = (Panel::kKMajor ? depth : outer_left) - own_byte() / Panel::kSize;
+    elements_left_ = (Panel::kKMajor ? depth : outer_left) - Panel::elements_in(own_byte());
   }
 
   // The next of kSlices shares of a block's copies, for kPanels panels that start at `panels` in
@@ -76,7 +76,7 @@ class PanelCopier {
   void copy(u32 panels, const OperandLayout& layout, i64 between, int slice) {
     constexpr int kEach = ceil_div(kRounds, kSlices);
     const int lines = elements_left_ > 0 ? lines_left_ : 0;
-    const u32 bytes = min(elements_left_, kPieceBytes / Panel::kSize) * Panel::kSize;
+    const u32 bytes = Panel::bytes_of(min(elements_left_, Panel::elements_in(kPieceBytes)));
     const u32 first_target = opaque(panels + Panel::offset(own_line(), own_byte()));
     const auto for_each_piece = [&](auto visit) {
 #pragma unroll

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from jax_gemm.families.parts import staging
+from jax_gemm.families.parts import staging, widening
 from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES, innermost_first
 from jax_gemm.model.elements import BYTE_TYPES, CHUNK_BYTES
 from jax_gemm.model.plan import Repack
@@ -27,10 +27,10 @@ def _along_and_across(problem: Problem, buffer: Buffer) -> tuple[Axis, Axis]:
 
 
 def alignment(problem: Problem, buffer: Buffer) -> int:
-    """The bytes, up to a chunk, that every line of an operand starts on a multiple of."""
+    """The bytes, up to a chunk, that every line of an operand starts on a multiple of, or 0."""
     axes = (_along_and_across(problem, buffer)[1], *problem.batch)
-    size = problem.element_bytes(buffer)
-    return math.gcd(CHUNK_BYTES, *(axis.stride(buffer) * size for axis in axes if axis.size > 1))
+    bits = problem.stored_bits(buffer)
+    return math.gcd(8 * CHUNK_BYTES, *(x.stride(buffer) * bits for x in axes if x.size > 1)) // 8
 
 
 def has_whole_pieces(problem: Problem, buffer: Buffer) -> bool:
@@ -49,8 +49,16 @@ def operand_words(problem: Problem, buffer: Buffer) -> tuple[int, ...]:
     """As OperandLayout has them."""
     pitch = _along_and_across(problem, buffer)[1].stride(buffer)
     batch = innermost_first([axis.stride(buffer) for axis in problem.batch], 0)
-    size, outer = problem.element_bytes(buffer), problem.m if buffer == "a" else problem.n
-    return outer.size, *(size * stride for stride in (pitch, 0, *batch))
+    bits = problem.stored_bits(buffer)
+    return problem.outer(buffer).size, *(stride * bits // 8 for stride in (pitch, 0, *batch))
+
+
+def factor_words(problem: Problem) -> tuple[int, ...]:
+    """The OperandLayout of a narrow b's factors."""
+    assert problem.b.narrow is not None
+    _, pitch, batch = widening.factor_matrices(problem, "b")
+    strides = (pitch, 0, *innermost_first(batch, 0))
+    return problem.n.size, *(stride * problem.b.narrow.factor_bytes for stride in strides)
 
 
 def _is_usable(problem: Problem, buffer: Buffer, in_place: bool) -> bool:
@@ -58,7 +66,7 @@ def _is_usable(problem: Problem, buffer: Buffer, in_place: bool) -> bool:
         return problem.n.c <= 1
     along, _ = _along_and_across(problem, buffer)
     is_contiguous = along.size == 1 or along.stride(buffer) == 1
-    return is_contiguous and (in_place or alignment(problem, buffer) == CHUNK_BYTES)
+    return is_contiguous and alignment(problem, buffer) >= (1 if in_place else CHUNK_BYTES)
 
 
 @functools.lru_cache(maxsize=16)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jax_gemm.families.mma_loop import layout
 from jax_gemm.families.mma_loop.tiling import Tiling
+from jax_gemm.families.parts import widening
 from jax_gemm.families.parts.source import Fields
 from jax_gemm.model.plan import Argument, Kernel, Launch
 
@@ -38,6 +39,7 @@ def config(tiling: Tiling) -> Fields:
         "ALines": lines(layout.alignment(problem, "a"), layout.has_whole_pieces(problem, "a")),
         "BLines": lines(layout.alignment(problem, "b"), layout.has_whole_pieces(problem, "b")),
         "kBatchAxes": len(problem.batch),
+        **widening.config(problem),
     }
 
 

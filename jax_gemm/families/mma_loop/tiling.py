@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_gemm.families.mma_loop import layout
-from jax_gemm.families.parts import tile_grid
+from jax_gemm.families.parts import tile_grid, widening
 from jax_gemm.families.parts.occupancy import resident_blocks
 from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE, WARP_ROWS, TileGrid, soft_max
 from jax_gemm.model.device import Device
 from jax_gemm.model.elements import CHUNK_BYTES
-from jax_gemm.model.integers import ceil_div
-from jax_gemm.model.problem import BUFFERS, Problem
+from jax_gemm.model.integers import ceil_div, round_up
+from jax_gemm.model.problem import BUFFERS, Buffer, Problem
 
 WARP_COLUMNS = 64
 # Rows, columns, and the rows of each warp.
@@ -29,9 +30,24 @@ TILES = (
     (64, 64, 16),
 )
 DEPTHS = (64, 128)  # the bytes of k in a stage
+# Each warp widens its own columns of a narrow b, so few warps lie above each other.
+NARROW_TILES = (
+    (128, 256, 64),
+    (128, 128, 32),
+    (64, 256, 64),
+    (64, 256, 32),
+    (64, 128, 32),
+    (32, 256, 32),
+    (32, 128, 32),
+    (32, 128, 16),
+    (16, 256, 16),
+    (16, 128, 16),
+)
+NARROW_DEPTHS = (128, 256)
 CYCLES_A_SECOND = 1.7e9  # the clock that a card's rates are counted at
 
 _STEP_BYTES = 32
+_BANKS_BYTES = 128
 _STAGED_BYTES = WARP_ROWS * (128 + CHUNK_BYTES)  # a warp's scratch for its stores
 _MAX_STAGES = 4
 _MOST_REGISTERS = 256
@@ -78,10 +94,9 @@ class Tiling(TileGrid):
     cluster_m = cluster_n = 1
 
     def __str__(self) -> str:
-        depth = self.depth_bytes // self.problem.element_bytes("a")
-        return (
-            f"{self.tile_m}x{self.tile_n}x{depth} tiles, {self.warps} warps, {self.stages} stages"
-            + (f", each sum in {self.splits} parts" if self.splits > 1 else "")
+        sizes = f"{self.tile_m}x{self.tile_n}x{self._depth}"
+        return f"{sizes} tiles, {self.warps} warps, {self.stages} stages" + (
+            f", each sum in {self.splits} parts" if self.splits > 1 else ""
         )
 
     @property
@@ -94,18 +109,23 @@ class Tiling(TileGrid):
 
     @property
     def is_legal(self) -> bool:
-        problem, size = self.problem, self.problem.element_bytes("a")
-        # Each thread copies the same piece of several lines.
-        fits_threads = all(
-            layout.is_k_major(problem, x) or side * size <= 32 * self.warps * max(alignment, 4)
-            for x, side, alignment in zip(
-                BUFFERS, (self.tile_m, self.width), self._alignments, strict=False
-            )
-        )
+        problem = self.problem
+        fits_threads = all(map(self._fits_threads, BUFFERS, self._alignments))
         # The zeros that pad a sum's last block can turn -0 into +0.
         has_one_depth = not problem.batch_invariant or self.depth_bytes == DEPTHS[0]
         has_room = self.warp_m <= self._most_warp_rows and self.stages >= 2
         return has_room and fits_threads and has_one_depth and self.width >= WARP_COLUMNS
+
+    def _fits_threads(self, buffer: Buffer, alignment: int) -> bool:
+        """Whether each thread can copy the same piece of one or more lines of a panel."""
+        outer, bits = self.tile_m if buffer == "a" else self.width, self.problem.stored_bits(buffer)
+        pitch = (self._depth if layout.is_k_major(self.problem, buffer) else outer) * bits // 8
+        a_round = 32 * self.warps * max(alignment, 4)
+        return _STEP_BYTES <= pitch <= a_round <= outer * self._depth * bits // 8
+
+    @property
+    def _depth(self) -> int:
+        return self.depth_bytes // self.problem.element_bytes("a")
 
     @property
     def _most_warp_rows(self) -> int:
@@ -118,12 +138,28 @@ class Tiling(TileGrid):
             has_more_sums = self.compensated or problem.batch_invariant
             return 16 if has_more_sums or self.parts > 2 or self.depth_bytes > DEPTHS[0] else 32
         is_long = problem.epilogue is not None and problem.epilogue.cost > LONG_EPILOGUE
-        rounds_many = problem.dtype == "float32" and self.depth_bytes > DEPTHS[0]
-        return 32 if is_long or rounds_many or has_narrow_copies or self.short_chains else 64
+        holds_more = problem.dtype == "float32" and self.depth_bytes > DEPTHS[0]
+        if narrow := problem.b.narrow:  # its factors take registers
+            has_many = narrow.factors * narrow.factor_bytes > 2 or problem.is_gated
+            holds_more |= has_many or self.depth_bytes > NARROW_DEPTHS[0]
+        return 32 if is_long or holds_more or has_narrow_copies or self.short_chains else 64
 
-    @property
+    @functools.cached_property
+    def _b_depth_bytes(self) -> int:
+        return (
+            self._depth * self.problem.stored_bits("b") // 8
+            if self.problem.b.narrow
+            else self.depth_bytes
+        )
+
+    @functools.cached_property
     def _stage_bytes(self) -> int:
-        return self.parts * (self.tile_m + self.tile_n) * self.depth_bytes
+        panels = self.parts * (self.tile_m * self.depth_bytes + self.tile_n * self._b_depth_bytes)
+        if not (narrow := self.problem.b.narrow):
+            return panels
+        sharing = math.gcd(narrow.group, self._depth if narrow.groups_k else self.width)
+        factors = narrow.factors * self.tile_n * self._depth // sharing
+        return panels + round_up(factors * narrow.factor_bytes, _BANKS_BYTES)
 
     def _shared_bytes(self, stages: int) -> int:
         """The last stage is also the epilogue's scratch."""
@@ -169,14 +205,18 @@ class Tiling(TileGrid):
     @property
     def _k_block_cycles(self) -> float:
         """Of a multiprocessor that has enough warps."""
-        read = self.parts * self.warps * (self.warp_m + WARP_COLUMNS) * self.depth_bytes
+        a_bytes, b_bytes = self.parts * self.depth_bytes, self.parts * self._b_depth_bytes
+        read = self.warps * (self.warp_m * a_bytes + WARP_COLUMNS * b_bytes)
         # A narrow copy costs as much as a chunk, and one through registers is a load and a store.
         narrowing = [CHUNK_BYTES / x * (1 if x >= 4 else 1.5) for x in self._alignments]
-        copied = self.parts * self.depth_bytes
-        copied_as = copied * (self.tile_m * narrowing[0] + self.tile_n * narrowing[1])
+        copied_as = self.tile_m * a_bytes * narrowing[0] + self.tile_n * b_bytes * narrowing[1]
         in_shared_memory = (read + copied_as) / _SHARED_BYTES_PER_CYCLE
         moving = max(in_shared_memory, self._stage_bytes / _L2_BYTES_PER_CYCLE)
-        return soft_max(self._multiplying_cycles + _UNHIDDEN_MOVING * moving, moving, power=6)
+        computing = self._multiplying_cycles
+        if narrow := self.problem.b.narrow:
+            each = widening.instructions(narrow, self.problem.dtype) / _INSTRUCTIONS_PER_CYCLE
+            computing = math.hypot(computing, self.warps * WARP_COLUMNS * self._depth * each)
+        return soft_max(computing + _UNHIDDEN_MOVING * moving, moving, power=6)
 
     @functools.cached_property
     def cycles(self) -> float:
@@ -218,7 +258,10 @@ def tiling_of(problem: Problem, device: Device, tiles: Tiles) -> Tiling:
 
 def options(problem: Problem, device: Device, in_place: bool) -> Iterator[tuple[Tiles, Tiling]]:
     """Each legal configuration, with its tiling."""
-    for tiles in (Tiles(*tile, depth, in_place) for tile in TILES for depth in DEPTHS):
+    shapes, depths = (
+        (NARROW_TILES, NARROW_DEPTHS) if problem.has_narrow_operand else (TILES, DEPTHS)
+    )
+    for tiles in (Tiles(*tile, depth, in_place) for tile in shapes for depth in depths):
         if (whole := tiling_of(problem, device, tiles)).is_legal:
             yield tiles, whole
             if shared := whole.with_partial_sums():

@@ -5,7 +5,7 @@ Only our own tables and numbers go into it.
 
 import struct
 
-from jax_gemm.model.elements import ELEMENTS, HALF_FLOATS
+from jax_gemm.model.elements import FP8_RESULTS, HALF_FLOATS, STORED
 from jax_gemm.model.epilogue import Broadcast, Epilogue, Step
 from jax_gemm.model.problem import Problem
 
@@ -14,14 +14,14 @@ _VALUE_TYPES = {
     "int16": "short",
     "int32": "int",
     "int64": "i64",
-    **dict.fromkeys(HALF_FLOATS, "float"),
+    **dict.fromkeys((*HALF_FLOATS, *FP8_RESULTS), "float"),
 }
 
 
 def epilogue_source(problem: Problem) -> str:
     epilogue = problem.last_steps
     if epilogue is None:
-        stored = ELEMENTS[problem.out_dtype].kernel_type
+        stored = STORED[problem.out_dtype].kernel_type
         return f"template <> struct Result<0> : PlainResult<{stored}> {{}};"
     operands = (_operand(problem, *pair) for pair in enumerate(epilogue.operands))
     return "\n".join([*operands, *(_result(epilogue, at) for at in range(len(epilogue.results)))])
@@ -42,7 +42,7 @@ def _operand(problem: Problem, number: int, operand: Broadcast) -> str:
     walk = [] if operand.is_scalar else [(0, operand.walk[0][1]), *operand.walk[1:]]
     is_row = walk == [(0, 0), (problem.n.size, 1)]
     return f"""template <> struct Operand<{number}> {{
-  using Stored = {ELEMENTS[operand.dtype].kernel_type};
+  using Stored = {STORED[operand.dtype].kernel_type};
   using Offset = {"u32" if problem.outputs < 2**32 else "u64"};
   using Walk = Axes<{", ".join(f"{size}, {stride}" for size, stride in reversed(walk))}>;
   static constexpr bool kScalar = {int(not walk)}, kRow = {int(is_row)};
@@ -52,7 +52,7 @@ def _operand(problem: Problem, number: int, operand: Broadcast) -> str:
 
 def _result(epilogue: Epilogue, number: int) -> str:
     last = epilogue.results[number]
-    stored = ELEMENTS[epilogue.steps[last].dtype].kernel_type
+    stored = STORED[epilogue.steps[last].dtype].kernel_type
     lines = []
     for at in epilogue.needed_by(last):
         step = epilogue.steps[at]
@@ -72,7 +72,7 @@ def _result(epilogue: Epilogue, number: int) -> str:
 
 
 def _value_type(dtype: str) -> str:
-    return _VALUE_TYPES.get(dtype, ELEMENTS[dtype].kernel_type)
+    return _VALUE_TYPES.get(dtype, STORED[dtype].kernel_type)
 
 
 def _expression(epilogue: Epilogue, step: Step) -> str:
@@ -85,11 +85,9 @@ def _expression(epilogue: Epilogue, step: Step) -> str:
         return _constant(value, step)
     inputs = [f"v{number}" for number in step.inputs]
     if step.definition.jumps or (step.operation, step.dtype) == ("convert", "bool"):
-        types = (ELEMENTS[epilogue.steps[number].dtype].kernel_type for number in step.inputs)
+        types = (STORED[epilogue.steps[number].dtype].kernel_type for number in step.inputs)
         inputs = [f"rounded_to<{x}>({name})" for x, name in zip(types, inputs, strict=True)]
-    return step.definition.code.format(
-        *inputs, value=value, stored=ELEMENTS[step.dtype].kernel_type
-    )
+    return step.definition.code.format(*inputs, value=value, stored=STORED[step.dtype].kernel_type)
 
 
 def _constant(value: str, step: Step) -> str:

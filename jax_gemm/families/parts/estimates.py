@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jax_gemm.families.parts.pace import Pace
 from jax_gemm.model.device import Device
-from jax_gemm.model.elements import CHUNK_BYTES, ELEMENTS, REAL_PARTS, is_exact
+from jax_gemm.model.elements import CHUNK_BYTES, REAL_PARTS, STORED, is_exact
 from jax_gemm.model.integers import ceil_div, round_up
 from jax_gemm.model.plan import Repack
 from jax_gemm.model.problem import BUFFERS, Buffer, Problem
@@ -85,7 +85,7 @@ def oddness(problem: Problem, buffer: Buffer) -> float:
 
 
 def runs_along_k(problem: Problem, buffer: Buffer) -> bool:
-    outer = problem.m if buffer == "a" else problem.n
+    outer = problem.outer(buffer)
     return outer.size == 1 or min(x.stride(buffer) for x in problem.k) < outer.stride(buffer)
 
 
@@ -114,13 +114,13 @@ def moved_bytes(problem: Problem) -> float:
 
 def further_result_bytes(problem: Problem) -> int:
     dtypes = problem.last_steps.result_dtypes[1:] if problem.last_steps else []
-    return problem.outputs * sum(ELEMENTS[dtype].bytes for dtype in dtypes)
+    return problem.outputs * sum(STORED[dtype].bytes for dtype in dtypes)
 
 
 def epilogue_bytes(problem: Problem) -> int:
     """The bytes that the epilogue or scaling reads and writes, beyond the product's own."""
     operands = problem.last_steps.operands if problem.last_steps else ()
-    read = problem.outputs * sum(ELEMENTS[x.dtype].bytes for x in operands if x.is_whole)
+    read = problem.outputs * sum(STORED[x.dtype].bytes for x in operands if x.is_whole)
     return read + further_result_bytes(problem)
 
 

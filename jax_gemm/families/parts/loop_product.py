@@ -6,7 +6,7 @@ from jax_gemm.families.parts import arguments, estimates, partial_sums
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES, innermost_first
 from jax_gemm.model.device import Device
-from jax_gemm.model.elements import ELEMENTS
+from jax_gemm.model.elements import STORED
 from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.plan import Argument, Launch, Passes, Repack, Words
 from jax_gemm.model.problem import Feature, Problem
@@ -20,6 +20,8 @@ FEATURES = {
     Feature.EPILOGUE,
     Feature.GATE,
     Feature.INVARIANCE,
+    Feature.NARROW_OPERAND,
+    Feature.FP8_RESULT,
 }
 _LEAST_SIDE = 64
 
@@ -38,7 +40,7 @@ def _epilogue_refusal(staged: Problem, repacks: Mapping[int, Repack]) -> str | N
     if (epilogue := staged.epilogue) is None:
         return None
     dtypes = [staged.dtype, *epilogue.result_dtypes, *(x.dtype for x in epilogue.operands)]
-    if max(ELEMENTS[dtype].bytes for dtype in dtypes) > 4:
+    if max(STORED[dtype].bytes for dtype in dtypes) > 4:
         return "its epilogue takes and gives at most 32 bits"
     if staged.position("c") in repacks:
         return "its result would be copied after the epilogue"

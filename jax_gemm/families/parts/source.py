@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from jax_gemm.families.parts.epilogue_source import epilogue_config, epilogue_source
-from jax_gemm.model.elements import ELEMENTS
+from jax_gemm.model.elements import STORED
 from jax_gemm.model.problem import Problem
 
 # A number is a constant, a string names a type, and a mapping is a nested struct.
@@ -27,8 +27,8 @@ def _struct(name: str, fields: Fields) -> str:
 def kernel_source(header: str, problem: Problem, config: Fields, preamble: str = "") -> str:
     """`header`, configured with `config`, the problem's types, and what kind it is."""
     common: Fields = {
-        "In": ELEMENTS[problem.dtype].kernel_type,
-        "Out": ELEMENTS[problem.out_dtype].kernel_type,
+        "In": STORED[problem.dtype].kernel_type,
+        "Out": STORED[problem.out_dtype].kernel_type,
         "kGram": problem.gram,
         "kScaled": bool(problem.scaling),
         "kHasAddend": bool(problem.scaling and problem.scaling.has_addend),

@@ -27,7 +27,7 @@ def stage(
     `must_be_k_major` says which way those must run, or None for either. `matrix_pitch` gives the
     room for each copied matrix, from the elements of its lines.
     """
-    problem = problem.with_row_major_result()
+    problem = _oriented(problem)
     repacks: dict[int, Repack] = {}
 
     # Axes that the same operands share go side by side, where repacking all three merges them.
@@ -57,6 +57,13 @@ def stage(
     return dataclasses.replace(problem, batch=batch_axes, k=(merged_k,)), repacks
 
 
+def _oriented(problem: Problem) -> Problem:
+    """A lone narrow operand is b, even if the result must then be transposed."""
+    if bool(problem.a.narrow) == bool(problem.b.narrow):
+        return problem.with_row_major_result()
+    return problem if problem.b.narrow else problem.transposed()
+
+
 def ragged_orientation(problem: Problem, buffer: Buffer) -> bool | None:
     """Whether ragged groups need an operand to be K-major (True) or not (False), if they do.
 
@@ -69,7 +76,7 @@ def ragged_orientation(problem: Problem, buffer: Buffer) -> bool | None:
 
 def lies_k_major(problem: Problem, buffer: Buffer) -> bool:
     """Whether an operand is contiguous along K. If K is 1, it is unless its other axis is."""
-    k, outer = problem.k[-1], problem.m if buffer == "a" else problem.n
+    k, outer = problem.k[-1], problem.outer(buffer)
     return k.stride(buffer) == 1 or (k.size == 1 and outer.stride(buffer) != 1)
 
 
@@ -77,8 +84,7 @@ def matrix_axes(problem: Problem, buffer: Buffer, k_major: bool) -> tuple[Axis, 
     """The axis along a matrix's lines, and the one across them. K is one axis."""
     if buffer == "c":
         return problem.n, problem.m
-    (k,) = problem.k
-    outer = problem.m if buffer == "a" else problem.n
+    (k,), outer = problem.k, problem.outer(buffer)
     return (k, outer) if k_major else (outer, k)
 
 
@@ -90,10 +96,10 @@ def leading_dimension(problem: Problem, buffer: Buffer, k_major: bool = False) -
     return across.stride(buffer) if across.size > 1 else along.size
 
 
-def line_pitch(length: int, size: int) -> int:
+def line_pitch(length: int, size: float) -> int:
     """The pitch for copied lines. Long ones are padded to whole cache lines, which load faster."""
     alignment = _CACHE_LINE_BYTES if length * size >= 8 * _CACHE_LINE_BYTES else _ALIGNMENT_BYTES
-    return round_up(length, alignment // size)
+    return round_up(length, int(alignment / size))
 
 
 def _lines(
@@ -102,14 +108,14 @@ def _lines(
     """For a repacked matrix: the axes that count its lines, those along a line, and the pitch."""
     if buffer == "c":
         return [problem.m], [problem.n], problem.n.size
-    outer = [problem.m if buffer == "a" else problem.n]
+    outer = [problem.outer(buffer)]
     k_innermost = min(axis.stride(buffer) for axis in problem.k) < outer[0].stride(buffer)
     options = [(outer, problem.k), (problem.k, outer)]
     if k_major is not None:
         options = [options[not k_major]]
     elif not k_innermost:
         options.reverse()
-    size = problem.element_bytes(buffer)
+    size = problem.stored_bits(buffer) / 8
     pitched = [(lines, line, line_pitch(total_size(line), size)) for lines, line in options]
     # Keep the orientation, unless padding its lines would more than double them.
     return min(pitched, key=lambda option: max(2, option[2] / total_size(option[1])))

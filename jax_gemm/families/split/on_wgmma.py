@@ -6,7 +6,8 @@ from typing import NamedTuple
 from jax_gemm.families.parts.source import Fields, kernel_source
 from jax_gemm.families.split import product, scratch
 from jax_gemm.families.wgmma_loop import loop
-from jax_gemm.families.wgmma_loop.tiling import BOX_SIDE, CLUSTERS, Tiling
+from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
+from jax_gemm.families.wgmma_loop.tiling import CLUSTERS, Tiling
 from jax_gemm.model.device import Device
 from jax_gemm.model.plan import Launch
 from jax_gemm.model.problem import Problem

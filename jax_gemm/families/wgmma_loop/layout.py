@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 from jax_gemm.families.parts import staging
 from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES
-from jax_gemm.model.elements import HALF_FLOATS
+from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.plan import Repack, TensorMap
 from jax_gemm.model.problem import Axis, Buffer, Problem
 
+BOX_SIDE = 64
 _ALIGNMENT_BYTES = 16
 _SWIZZLE_BYTES = 128
 
@@ -20,30 +22,44 @@ def matrix_axes(problem: Problem, buffer: Buffer) -> tuple[Axis, Axis]:
 
 def is_k_major(problem: Problem, buffer: Buffer) -> bool:
     """wgmma takes all but 16-bit floats only K-major."""
-    return problem.dtype not in HALF_FLOATS or staging.lies_k_major(problem, buffer)
+    return problem.element_bytes("a") != 2 or staging.lies_k_major(problem, buffer)
 
 
 def is_mappable(problem: Problem, buffer: Buffer) -> bool:
     contiguous, other = matrix_axes(problem, buffer)
     strides = [axis.stride(buffer) for axis in (other, *problem.batch) if axis.size > 1]
     return (contiguous.size == 1 or contiguous.stride(buffer) == 1) and all(
-        stride * problem.element_bytes(buffer) % _ALIGNMENT_BYTES == 0 for stride in strides
+        stride * problem.stored_bits(buffer) % (8 * _ALIGNMENT_BYTES) == 0 for stride in strides
     )
 
 
 def tensor_map(problem: Problem, buffer: Buffer, box_lines: int) -> TensorMap:
     """A tensor map whose boxes are `box_lines` lines, each as long as the 128-byte swizzle."""
-    size = problem.element_bytes(buffer)
+    size, position = problem.element_bytes(buffer), problem.position(buffer)
     contiguous, other = matrix_axes(problem, buffer)
-    present = [(axis.size, axis.stride(buffer)) for axis in (other, *reversed(problem.batch))]
+    outer = [(axis.size, axis.stride(buffer)) for axis in (other, *reversed(problem.batch))]
+    length = _SWIZZLE_BYTES // size
+    if problem.narrow(buffer) and not problem.multiplies_codes:  # as bytes, to be widened
+        each = 8 // problem.stored_bits(buffer)
+        outer = [(count, stride // each) for count, stride in outer]
+        return plain_map(
+            position, 1, ceil_div(contiguous.size, each), outer, (length // each, box_lines)
+        )
+    plain = plain_map(position, size, contiguous.size, outer, (length, box_lines))
+    rounds = buffer != "c" and size == 4  # wgmma would truncate float32 to TF32
+    return plain._replace(swizzle_bytes=_SWIZZLE_BYTES, rounds_to_tf32=rounds)
+
+
+def plain_map(
+    position: int, size: int, length: int, outer: Sequence[tuple[int, int]], box: tuple[int, int]
+) -> TensorMap:
+    """With no swizzle. `outer` has the size and stride of each further axis, innermost first."""
     # An axis that the buffer lacks is only ever read at index 0, but needs a legal stride.
     absent = (1, _ALIGNMENT_BYTES // size)
-    outer = [pair if pair[0] > 1 and pair[1] else absent for pair in present]
-    outer += [absent] * (MAX_BATCH_AXES - len(problem.batch))
-    sizes, strides = zip((contiguous.size, 1), *outer, strict=True)
-    box = (_SWIZZLE_BYTES // size, box_lines, *[1] * MAX_BATCH_AXES)
-    rounds = buffer != "c" and problem.dtype == "float32"  # wgmma would truncate to TF32
-    return TensorMap(problem.position(buffer), size, _SWIZZLE_BYTES, sizes, strides, box, rounds)
+    axes = [pair if pair[0] > 1 and pair[1] else absent for pair in outer]
+    axes += [absent] * (1 + MAX_BATCH_AXES - len(outer))
+    sizes, strides = zip((length, 1), *axes, strict=True)
+    return TensorMap(position, size, 0, sizes, strides, (*box, *[1] * MAX_BATCH_AXES))
 
 
 def window_map(problem: Problem, buffer: Buffer, lines: int) -> TensorMap:
@@ -66,7 +82,7 @@ def has_aligned_result(problem: Problem) -> bool:
 
 def _must_be_k_major(problem: Problem, buffer: Buffer) -> bool | None:
     """As `staging.stage` asks. wgmma transposes only 16-bit floats."""
-    return staging.ragged_orientation(problem, buffer) if problem.dtype in HALF_FLOATS else True
+    return staging.ragged_orientation(problem, buffer) if problem.element_bytes("a") == 2 else True
 
 
 def _is_usable(problem: Problem, buffer: Buffer) -> bool:

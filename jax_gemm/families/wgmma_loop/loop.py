@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jax_gemm.families.parts import widening
 from jax_gemm.families.parts.source import Fields
 from jax_gemm.families.wgmma_loop import layout
 from jax_gemm.families.wgmma_loop.instruction import wgmma_struct
@@ -45,13 +46,17 @@ def config(tiling: Tiling) -> Fields:
         "kABatchMask": batch_mask("a"),
         "kBBatchMask": batch_mask("b"),
         "Wgmma": "TileWgmma",
+        **widening.config(problem),
+        **({"In": "u8", "kScalesByBox": tiling.scales_by_box} if problem.multiplies_codes else {}),
     }
 
 
 def preamble(tiling: Tiling) -> str:
     problem = tiling.problem
     majors = layout.is_k_major(problem, "a"), layout.is_k_major(problem, "b")
-    return wgmma_struct(problem.dtype, tiling.tile_n, *majors)
+    codes = [x.narrow.dtype for x in (problem.a, problem.b) if x.narrow]
+    dtypes = codes if problem.multiplies_codes else [problem.dtype] * 2
+    return wgmma_struct(dtypes, tiling.tile_n, *majors)
 
 
 def launch(tiling: Tiling, source: str, arguments: Sequence[Argument]) -> Launch:

@@ -6,19 +6,20 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_gemm.families.parts import tile_grid
+from jax_gemm.families.parts import tile_grid, widening
 from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE, WARP_ROWS, TileGrid, soft_max
-from jax_gemm.families.wgmma_loop import layout
+from jax_gemm.families.wgmma_loop import layout, narrow
+from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
 from jax_gemm.model.device import Device
-from jax_gemm.model.elements import ELEMENTS
+from jax_gemm.model.elements import STORED
 from jax_gemm.model.epilogue import Epilogue
 from jax_gemm.model.integers import ceil_div, round_up
 from jax_gemm.model.problem import BUFFERS, Problem
 
-BOX_SIDE = 64
 _LINE_BYTES = 128
 _BOX_BYTES = BOX_SIDE * _LINE_BYTES
 _BARRIER_BYTES = 16  # for each stage, and for the consumers' turns
+_SWIZZLE_BYTES = 8 * _LINE_BYTES
 _CONSUMER_WARPS = 8
 _MAX_STAGES = 8
 
@@ -41,6 +42,10 @@ _LEAST_SPLIT_BLOCKS = 8
 _ROUNDING = 1 + 1e-9  # by which a computed lower bound may be too high
 _INSTRUCTIONS_PER_CYCLE = 100  # over the threads of both consumers
 _FURTHER_LOAD_INSTRUCTIONS = 24  # the wait for each of an epilogue's whole operands but the first
+# These are counted from the kernels' source, and not fitted.
+_WIDENING_WARPS, _STRIPS_A_BOX, _CODES_A_LANE = 3, 4, 32
+_CYCLES_AN_INSTRUCTION = 2  # of a warp that has its scheduler almost to itself
+_CHAIN_LATENCY_CYCLES = 100
 
 
 class Tiles(NamedTuple):
@@ -62,12 +67,13 @@ class _LineLayout(NamedTuple):
     length: int
     pitch: int
     is_k_major: bool
+    stored_share: float  # of the bytes that it is multiplied in
 
     def fetched(self, tile: int) -> float:
         """The cost, in lines, of loading a tile's K block. Straddling L2's lines costs more."""
         start = self.length if self.is_k_major else tile
         straddling = 1 - math.gcd(self.length, self.pitch, start) / self.length
-        return round_up(tile, BOX_SIDE) * (1 + 1.5 * straddling**2)
+        return self.stored_share * round_up(tile, BOX_SIDE) * (1 + 1.5 * straddling**2)
 
 
 @functools.lru_cache(maxsize=16)
@@ -77,6 +83,7 @@ def _line_layouts(problem: Problem) -> list[_LineLayout]:
             _LINE_BYTES // problem.element_bytes(x),
             layout.matrix_axes(problem, x)[1].stride(x),
             layout.is_k_major(problem, x),
+            problem.stored_bits(x) / (8 * problem.element_bytes(x)),
         )
         for x in BUFFERS[:2]
     ]
@@ -110,7 +117,7 @@ class Tiling(TileGrid):
     @property
     def is_legal(self) -> bool:
         problem = self.problem
-        line = _LINE_BYTES // min(ELEMENTS[dtype].bytes for dtype in problem.result_dtypes)
+        line = _LINE_BYTES // min(STORED[dtype].bytes for dtype in problem.result_dtypes)
         # The copy engine stores whole lines, which must not reach into the next tile.
         if self.aligned_result and self.width < line:
             return False
@@ -118,7 +125,18 @@ class Tiling(TileGrid):
         in_place = self.aligned_result and problem.last_steps and problem.last_steps.in_place
         if (in_place and self.width % line) or (problem.is_gated and self.width % BOX_SIDE):
             return False
-        return self.tile_m * self.tile_n // (128 if self.ping_pong else 256) <= self._most_sums
+        sums = self.tile_m * self.tile_n // (128 if self.ping_pong else 256)
+        if problem.multiplies_codes:  # a stage's own sums take registers until the epilogue
+            return sums <= self._most_sums and sums + self.tile_n // 2 <= 192
+        if problem.b.narrow and (self.width % BOX_SIDE or sums > 128):  # the producer has the rest
+            return False
+        return sums <= self._most_sums
+
+    @property
+    def scales_by_box(self) -> bool:
+        """Whether the columns of each box of a narrow b have one scale."""
+        repeats = self.problem.b.narrow.repeats if self.problem.b.narrow else 1
+        return repeats % BOX_SIDE == 0 and self.width % BOX_SIDE == 0
 
     @property
     def _most_sums(self) -> int:
@@ -127,7 +145,9 @@ class Tiling(TileGrid):
         Mirroring, staging single bytes and most epilogues lower it, since they take registers too.
         """
         problem, epilogue = self.problem, self.problem.epilogue
-        stages_bytes = self.aligned_result and problem.element_bytes("c") == 1
+        stages_bytes = self.aligned_result and (
+            problem.element_bytes("c") == 1 or problem.stores_fp8
+        )
         if problem.scaling or problem.gram or stages_bytes:
             return 128
         if epilogue is None:
@@ -154,7 +174,11 @@ class Tiling(TileGrid):
     @property
     def _stage_bytes(self) -> int:
         boxes = self.parts * ceil_div(self.tile_m + self.tile_n, BOX_SIDE)
-        return boxes * _BOX_BYTES + _BARRIER_BYTES
+        if not (problem := self.problem).b.narrow:
+            return boxes * _BOX_BYTES + _BARRIER_BYTES
+        narrow_bytes = narrow.stage_bytes(problem, self.tile_m, self.tile_n)
+        barriers = _BARRIER_BYTES + (0 if problem.multiplies_codes else _BARRIER_BYTES // 2)
+        return boxes * _BOX_BYTES + round_up(narrow_bytes, _SWIZZLE_BYTES) + barriers
 
     @property
     def _scratch_bytes(self) -> int:
@@ -199,7 +223,22 @@ class Tiling(TileGrid):
 
     def _k_block_cycles(self, lines: float) -> float:
         overlapped = soft_max(self.multiplying_cycles, 2 * lines, power=4)
+        if self.problem.b.narrow:
+            overlapped = soft_max(overlapped, self._narrow_cycles, power=4)
         return overlapped + 0.2 * (self.tile_m + round_up(self.tile_n, BOX_SIDE))
+
+    @property
+    def _narrow_cycles(self) -> float:
+        """For one K block: the time to widen b, or for one consumer to multiply and then scale."""
+        problem, codes = self.problem, self.problem.b.narrow
+        assert codes is not None
+        if not problem.multiplies_codes:
+            strips = ceil_div(self.tile_n // BOX_SIDE * _STRIPS_A_BOX, _WIDENING_WARPS)
+            each = 0.5 + widening.instructions(codes, problem.dtype)
+            return strips * _CODES_A_LANE * each * _CYCLES_AN_INSTRUCTION
+        each = (1 if self.scales_by_box else 2.5) + (0 if codes.code.exponent_bits else 1)
+        scaling = self.tile_m // BOX_SIDE * (_CHAIN_LATENCY_CYCLES + each * self.tile_n / 2)
+        return (self.multiplying_cycles + scaling) / (1 if self.ping_pong else 2)
 
     def _cycles(self, lines: float, block_tiles: int) -> float:
         """A block loads `lines` for each K block. The blocks take `block_tiles` tiles in all."""
@@ -284,7 +323,8 @@ def _unclustered(problem: Problem, device: Device) -> list[Tiling]:
 def _options(problem: Problem, number: int, alone: Tiling) -> Iterator[_Option]:
     """The legal configurations with the tile of `alone`, which has this number in the listing."""
     tile, both_triangles = (alone.tile_m, alone.tile_n, alone.ping_pong), alone.problem != problem
-    for place, cluster in enumerate(CLUSTERS if alone.is_legal else ()):
+    is_widened = problem.b.narrow and not problem.multiplies_codes  # so no blocks can share b
+    for place, cluster in enumerate(CLUSTERS[bool(is_widened) :] if alone.is_legal else ()):
         whole = Tiling(alone.problem, alone.device, alone.aligned_result, *tile, *cluster)
         for shares_sums, tiling in ((False, whole), (True, whole.with_partial_sums())):
             if tiling:

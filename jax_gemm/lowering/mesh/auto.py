@@ -48,7 +48,7 @@ def partitioned(site: Site, operands: Sequence[Any], shardwise: Shardwise) -> Ro
         )
     spread = _likely_spread(site, shardwise)
     shard = _Shards(site, spread, Collectives(lambda _, x, __: x, lambda _, x: x))
-    guessed = shard.route(shardwise.ways[0], [Unemitted(None, None) for _ in shard.avals])
+    guessed = shard.route(shardwise.ways[0], [Unemitted(None, core.Var(x)) for x in shard.avals])
     decision = min(guessed.decisions, key=lambda x: x.choice.plan is not None)
     share = f"1/{site.open_devices} of it" if spread.division else "the whole"
     reason = f"{decision.choice.reason}; judged on {share}, since XLA shards it only later"

@@ -6,10 +6,11 @@ from typing import Any
 from jax_gemm import _compat
 from jax_gemm._compat import partitioner
 from jax_gemm.lowering.mesh import auto, explicit
+from jax_gemm.lowering.mesh.codes import Sharded, with_codes
 from jax_gemm.lowering.mesh.shardwise import Shardwise
 from jax_gemm.lowering.routes import Route
 from jax_gemm.lowering.site import Site
-from jax_gemm.lowering.trial import natively_or_else
+from jax_gemm.lowering.trial import natively_or_else, settled
 from jax_gemm.lowering.views import view_of
 from jax_gemm.routing.request import Request
 
@@ -36,7 +37,12 @@ def on_shards(site: Site, operands: Sequence[Any], shardwise: Shardwise) -> Rout
             operands[place] = view.source
             shardwise, avals[place] = shardwise.of_source(place, avals[place], view)
     route = explicit.mapped if is_explicit else auto.partitioned
-    return route(site._replace(avals_in=tuple(avals)), operands, shardwise)
+    site = site._replace(avals_in=tuple(avals))
+    if coded := with_codes(Sharded(site, operands, shardwise, avals)):
+        on_codes = settled(coded.on_given(route(*coded[:3])), coded.site)
+        if on_codes.reads_codes or not shardwise.request.allows_xla:
+            return on_codes
+    return route(site, operands, shardwise)
 
 
 def on_shards_or_else(

@@ -8,6 +8,7 @@ import jax
 from jax import lax
 
 from jax_gemm import _compat
+from jax_gemm._compat.partitioner import largest_sizes
 from jax_gemm.lowering.site import Site
 from jax_gemm.lowering.views import View, row_major_strides
 from jax_gemm.model.division import Labels
@@ -42,10 +43,11 @@ class Shardwise(NamedTuple):
     likely: Labels = ()  # the labels that are likeliest to be split, if not the results' in order
     # If steps follow the sums, how many of the last operands only those steps use.
     after_sums: int | None = None
+    may_be_narrow: tuple[int, ...] = ()  # the operands that a kernel might read as codes
 
     def sizes(self, site: Site) -> dict[str | None, int]:
         pairs = zip((*self.operands, self.results), (*site.avals_in, *site.avals_out), strict=False)
-        return {x: size for own, aval in pairs for x, size in zip(own, aval.shape, strict=True)}
+        return largest_sizes(pairs)
 
     def counters(self, site: Site) -> list[jax.Array]:
         """Each is split as its label is, so its first element says where a shard starts."""

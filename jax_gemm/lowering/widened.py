@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
 from jax_gemm import _compat
+from jax_gemm.lowering.arithmetic import sum_type
 from jax_gemm.lowering.loop_fusion import WIDENED
 
 widened_p = core.Primitive(WIDENED)
@@ -24,6 +26,30 @@ def mark_widened(wide: jax.Array, *parts: jax.Array | None) -> jax.Array:
     The parts are the values, then any scales, then any zero points, shaped as in a `Quantized`.
     """
     return widened_p.bind(wide, *(x for x in parts if x is not None))
+
+
+def dequantized(
+    dtype: Any, values: jax.Array, scales: jax.Array | None = None, zero_points: Any = None
+) -> jax.Array:
+    # At least 32 bits, so that it rounds once, and the scales' gradient is not summed in 16.
+    wide, shape = sum_type(dtype), values.shape
+    values = lax.convert_element_type(values, wide)
+    if zero_points is not None:
+        values -= over_blocks(lax.convert_element_type(zero_points, wide), shape)
+    if scales is not None:
+        values *= over_blocks(lax.convert_element_type(scales, wide), shape)
+    return values.astype(dtype)
+
+
+def over_blocks(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Repeats each element over its block, so that the result broadcasts to `shape`."""
+    for axis, size in enumerate(shape):
+        if (count := array.shape[axis]) not in (1, size):
+            # Unlike `jnp.repeat`, these keep an explicit sharding.
+            repeats = (*array.shape[: axis + 1], size // count, *array.shape[axis + 1 :])
+            repeated = jnp.broadcast_to(jnp.expand_dims(array, axis + 1), repeats)
+            array = lax.collapse(repeated, axis, axis + 2)
+    return array
 
 
 def _lower(ctx: Any, *operands: Any) -> list[Any]:

@@ -1,0 +1,137 @@
+// Reads one step of a narrow b from a stage, and widens it into a warp's fragments.
+#pragma once
+
+#include "common/shared_memory.cuh"
+#include "loops/widening.cuh"
+#include "mma/geometry.cuh"
+
+namespace jax_gemm {
+
+// A lane takes two terms of a column at a time: neighbours, or for TF32 four apart.
+//
+// If b is contiguous along its columns, ldmatrix gives a lane a run of them, and each column of the
+// run goes to an instruction of its own. The sums are then out of order until `put_in_order`.
+template <class Config>
+class WideningReader {
+  using Shape = Geometry<Config>;
+  using Panel = typename Shape::BPanel;
+  using Narrow = typename Config::BNarrow;
+  using Factor = typename Narrow::Factor;
+  using FactorPanel = typename Shape::FactorPanel;
+
+  static constexpr bool kIsTf32 = kSame<typename Config::In, float>;
+  static constexpr int kPairs = kIsTf32 ? 1 : 2, kStepDepth = 8 * kPairs;
+  static constexpr int kRun = Panel::kKMajor ? 1 : 16 / Narrow::kBits, kSpan = 8 * kRun;
+
+ public:
+  // `first` is the warp's first column in the panel.
+  explicit WideningReader(int first) {
+    const int lane = lane_index(), column = first + lane / 4 * kRun;
+    const int k = kIsTf32 ? lane % 4 : lane % 4 * 2;
+    if constexpr (Panel::kKMajor) {
+      own_codes_ = Panel::offset(column, kIsTf32 && Narrow::kBits == 4 ? 0 : Panel::bytes_of(k));
+    } else {
+      const int line = kIsTf32 ? lane % 8 / 2 + lane % 2 * 4 : lane % 16;
+      own_codes_ = Panel::offset(line, Panel::bytes_of(first));
+    }
+    own_factors_ = FactorPanel::offset(column, FactorPanel::kGroupsK ? 0 : k);
+  }
+
+  // A block's steps must be read in turn, as later ones reuse the factors of earlier ones.
+  void read(u32 (&words)[kWarpColumns / 16][4], u32 stage, int step) {
+#pragma unroll
+    for (int first = 0; first < kWarpColumns; first += kSpan) {
+      const int product = first / Shape::kWidth, column = first % Shape::kWidth;
+      u32 codes[kPairs];
+      read_codes(codes, stage + Shape::kBStart + product * Panel::kBytes, column, step);
+      if constexpr (Narrow::kFactors > 0) read_factors(stage, first, step * kStepDepth);
+#pragma unroll
+      for (int at = 0; at < kRun * kPairs; ++at) {
+        const int in_run = at / kPairs, pair = at % kPairs, fragment = first / 8 + in_run;
+        const auto weights = widened<typename Config::In>(
+            codes[pair], in_run * Narrow::kBits, factors_[FactorPanel::kGroupsK ? fragment : pair]);
+        u32* target = words[fragment / 2] + fragment % 2 * 2;
+        if constexpr (kIsTf32) {
+          target[0] = __float_as_uint(weights.at[0]);
+          target[1] = __float_as_uint(weights.at[1]);
+        } else {
+          target[pair] = weights;
+        }
+      }
+    }
+  }
+
+  // Of each span, the four lanes of a row hold two runs each, and want two of every eight columns.
+  static void put_in_order(typename Shape::SlabSums& sums) {
+    if constexpr (kRun > 1) {
+      const int lane = lane_index() % 4;
+      typename Shape::SlabSums ordered;
+#pragma unroll
+      for (int at = 0; at < kWarpColumns / 2; ++at) {
+        const int span = at / (4 * kRun), fragment = at / 4 % kRun, half = at / 2 % 2;
+        const int holder = (4 * fragment + lane) / kRun;
+#pragma unroll
+        for (int pair = 0; pair < kRun; ++pair) {
+          const int place = 2 * pair + at % 2;  // in the holder's two runs
+          const float held = sums[4 * (span * kRun + place % kRun) + 2 * half + place / kRun];
+          const float fetched = __shfl_sync(~0u, held, holder, 4);
+          if (pair == 0 || pair == lane % kRun) ordered[at] = fetched;
+        }
+      }
+#pragma unroll
+      for (int at = 0; at < kWarpColumns / 2; ++at) sums[at] = ordered[at];
+    }
+  }
+
+ private:
+  // Each word has the two terms' codes at the start of its halves.
+  void read_codes(u32 (&codes)[kPairs], u32 panel, int column, int step) const {
+    const auto at = [&](int k) {
+      return panel + Panel::moved(own_codes_, column, Panel::bytes_of(step * kStepDepth + k));
+    };
+    if constexpr (!Panel::kKMajor) {
+      load_transposed(codes,
+                      panel + Panel::moved(own_codes_, step * kStepDepth, Panel::bytes_of(column)));
+    } else if constexpr (kIsTf32 && Narrow::kBits == 4) {
+      codes[0] = load_shared<u32>(at(0)) >> lane_index() % 4 * 4;
+    } else if constexpr (kIsTf32) {
+      codes[0] = load_shared<u8>(at(0)) | u32{load_shared<u8>(at(4))} << 16;
+    } else {
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        codes[pair] = Narrow::kBits == 4 ? load_shared<u8>(at(8 * pair)) * 0x1001u
+                                         : __byte_perm(load_shared<u16>(at(8 * pair)), 0, 0x0100);
+      }
+    }
+  }
+
+  void read_factors(u32 stage, int first, int k) {
+    const int product = first / Shape::kWidth, column = first % Shape::kWidth;
+    if ((FactorPanel::kGroupsK ? k : column) % FactorPanel::kShared) return;
+#pragma unroll
+    for (int kind = 0; kind < Narrow::kFactors; ++kind) {
+      const u32 address = stage + Shape::factor_start(product, kind) + own_factors_ +
+                          FactorPanel::offset(column, k);
+      const auto kept = [&](int at) -> auto& {
+        return kind ? factors_[at].zero_points : factors_[at].scales;
+      };
+      if constexpr (FactorPanel::kGroupsK) {
+        const auto run = load_shared<Vector<Factor, kRun>>(address);
+#pragma unroll
+        for (int at = 0; at < kRun; ++at) kept(first / 8 + at) = {run.at[at], run.at[at]};
+      } else if constexpr (kIsTf32) {
+        kept(0) = {load_shared<float>(address), load_shared<float>(address + 4 * sizeof(float))};
+      } else {
+#pragma unroll
+        for (int pair = 0; pair < kPairs; ++pair) {
+          kept(pair) = load_shared<Vector<Factor, 2>>(address + 8 * pair * sizeof(Factor));
+        }
+      }
+    }
+  }
+
+  u32 own_codes_, own_factors_;
+  Factors<Narrow> factors_[FactorPanel::kGroupsK ? kWarpColumns / 8 : kPairs] = {};
+};
+
+}  // namespace jax_gemm

@@ -1,0 +1,72 @@
+"""What both main loops can do with narrow operands, how they are told so, and what that costs."""
+
+import math
+
+from jax_gemm.families.parts.source import Fields
+from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES
+from jax_gemm.model.elements import ELEMENTS
+from jax_gemm.model.narrow import Narrow
+from jax_gemm.model.problem import BUFFERS, Buffer, Problem
+
+_DEEPEST_BLOCK = 128
+
+
+def refusal(problem: Problem) -> str | None:
+    """For a problem with a narrow operand."""
+    if problem.gram or problem.batch_invariant or problem.sums_groups:
+        return "it takes no codes in a Gram product, a batch-invariant one or a sum of groups"
+    if not problem.b.narrow and (problem.grouping or problem.is_gated):
+        return "it widens only the weights of a ragged or gated product"
+    if 1 in (problem.k_size, *(problem.outer(x).size for x in BUFFERS if problem.narrow(x))):
+        return "it takes no vector of codes"
+    if problem.dtype == "float16" and any(_pads_with_weights(problem, x) for x in BUFFERS):
+        return "the codes that pad its last block, less a zero point, could overflow float16"
+    if len(problem.batch) > MAX_BATCH_AXES:
+        return f"it takes codes only in a batch of at most {MAX_BATCH_AXES} axes"
+    return None
+
+
+def _pads_with_weights(problem: Problem, buffer: Buffer) -> bool:
+    """Past the end of K, a group's scales are zeros, but those of the whole axis are not."""
+    narrow = problem.narrow(buffer)
+    has_one_group = narrow and narrow.factors > 1 and narrow.groups_k and not narrow.group
+    return bool(has_one_group and problem.k_size % _DEEPEST_BLOCK)
+
+
+def config(problem: Problem) -> Fields:
+    """As ffi/kernels/loops/widening.cuh asks."""
+    return {"ANarrow": _fields(problem, "a"), "BNarrow": _fields(problem, "b")}
+
+
+def _fields(problem: Problem, buffer: Buffer) -> Fields:
+    narrow = problem.narrow(buffer) or Narrow("int8")
+    return {
+        "kBits": narrow.code.bits if problem.narrow(buffer) else 0,
+        "kSigned": narrow.code.is_signed,
+        "kExponentBits": narrow.code.exponent_bits,
+        "kFirstSpecial": narrow.code.first_special,
+        "kFactors": narrow.factors,
+        "Factor": ELEMENTS[narrow.factor_dtype if narrow.factors else problem.dtype].kernel_type,
+        "kGroup": narrow.group,
+        "kGroupsK": narrow.groups_k,
+    }
+
+
+def factor_matrices(problem: Problem, buffer: Buffer) -> tuple[int, int, list[int]]:
+    """The lines of a matrix of factors, their pitch, and the stride along each batch axis."""
+    narrow = problem.narrow(buffer)
+    assert narrow is not None
+    outer, k = problem.outer(buffer).size, problem.k_size
+    grouped, other = (k, outer) if narrow.groups_k else (outer, k)
+    lines, pitch = grouped // (narrow.group or grouped), narrow.factor_pitch(other)
+    sizes = [axis.size if axis.stride(buffer) else 1 for axis in problem.batch]
+    batch = [lines * pitch * math.prod(sizes[at + 1 :]) * (x > 1) for at, x in enumerate(sizes)]
+    return lines, pitch, batch
+
+
+def instructions(narrow: Narrow, dtype: str) -> float:
+    """To widen one code to `dtype`. They are counted from the kernel's source."""
+    code = narrow.code
+    decoding = 1.5 + bool(code.exponent_bits or code.bits > 4) + 1.5 * bool(code.first_special)
+    is_in_pairs = dtype != "float32" and (narrow.factor_dtype == dtype or not narrow.factors)
+    return decoding + (narrow.factors / 2 if is_in_pairs else 1.5 + narrow.factors)
