@@ -1,6 +1,7 @@
 """Matrix products for JAX that run on tuned CUDA kernels where XLA is slow."""
 
 from jax_gemm import checkpoint_policies
+from jax_gemm.cross_entropy import linear_cross_entropy
 from jax_gemm.export import export_checks
 from jax_gemm.ops.dot_general import dot_general
 from jax_gemm.ops.einsum import einsum
@@ -30,6 +31,7 @@ __all__ = [
     "gather_matmul",
     "gemm",
     "gram",
+    "linear_cross_entropy",
     "matmul",
     "quantize",
     "ragged_dot",
