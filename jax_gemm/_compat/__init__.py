@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import importlib
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -255,8 +256,7 @@ def with_more_operands(call: Any, body: Any, added: Sequence[Any], is_last: bool
     if "num_consts" in params and not is_last:
         params["num_consts"] += count
     if "ft_in" in params:
-        from jax._src import flattree
-
+        flattree = importlib.import_module("jax._src.flattree")  # which older versions lack
         groups, at = list(params["ft_in"].unpack()), 2 if is_last else 0
         groups[at] = flattree.pack(joined([groups[at]], [flattree.nones(count)]))
         params["ft_in"] = flattree.pack(tuple(groups))
