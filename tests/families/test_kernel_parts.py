@@ -155,6 +155,8 @@ def test_a_part(pytestconfig, implementation, function, dtype, shapes, words):
     def pick(configurations):
         if implementation == "hopper" and pytestconfig.getoption("--plain-stores"):
             return configurations[0]._replace(plain_stores=True)
+        if words == "in place":  # which is not the fastest way on every card
+            return next(x for x in configurations if x.in_place)
         return configurations[0]
 
     # On six multiprocessors even a small product gives a persistent block several tiles.

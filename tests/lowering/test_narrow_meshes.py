@@ -113,7 +113,7 @@ def compiled_for_eight(kind, function, *described):
         if x.is_ours
         for name in x.operands
     )
-    return compiled, [x.partition("{")[0] for x in shapes if x.startswith("s4")]
+    return compiled, [x.partition("{")[0] for x in shapes if x.startswith("u8")]
 
 
 @pytest.mark.plugin
@@ -124,7 +124,7 @@ def test_the_shards_read_codes(target, kind, x_spec, w_spec):
     x, w = spec("bfloat16", 64, 11008), quantized_spec((11008, 8192), "int4", (128, 1))
     function = functools.partial(layer, columns=(*w_spec, None)[1])
     compiled, codes = compiled_for_eight(kind, function, (x, x_spec), (w, w_spec))
-    assert codes in (["s4[11008,4096]"], ["s4[5504,8192]"], ["s4[2752,4096]"])
+    assert codes == [f"u8[{11008 * 8192 // 2 // 2}]"]  # two to a byte, and split along y
     assert compiled.temporary_bytes < 11008 * 4096  # a widened shard would be twice this
 
 
@@ -134,4 +134,4 @@ def test_the_shards_read_codes(target, kind, x_spec, w_spec):
 def test_the_shards_of_a_gated_pair_read_codes(target, kind):
     w = quantized_spec((4096, 57344), "int4", (128, 1)), P(None, "y")
     x, bias = (spec("bfloat16", 64, 4096), P("x")), (spec("bfloat16", 57344), P("y"))
-    assert compiled_for_eight(kind, gated, x, w, w, bias)[1] == ["s4[4096,28672]"] * 2
+    assert compiled_for_eight(kind, gated, x, w, w, bias)[1] == [f"u8[{4096 * 28672 // 2}]"] * 2
