@@ -11,9 +11,10 @@ from jax import lax
 from jax_gemm import _compat
 from jax_gemm.model.elements import REAL_PARTS
 
+IDENTITIES = ("copy", "name", "stop_gradient", "pvary")
+
 # The operations that only rearrange, and the parameter in which each lists its axes.
 _AXES = {"transpose": "permutation", "broadcast_in_dim": "broadcast_dimensions", "reshape": ""}
-_IDENTITIES = ("squeeze", "convert_element_type", "copy", "name", "stop_gradient", "pvary")
 
 _Step = tuple[Any, tuple[int, ...], dict[int, int]]
 
@@ -118,7 +119,7 @@ def rearrangement(value: Any) -> tuple[str, Any, tuple[int, ...] | None, Sequenc
     """If `value` only rearranges another: how, that other, its shape, and any list of axes."""
     if isinstance(value, Unemitted):
         name, params = (value.eqn.primitive.name, value.eqn.params) if value.eqn else ("", {})
-        if name in _IDENTITIES and _keeps_type(value):
+        if name in (*IDENTITIES, "squeeze", "convert_element_type") and _keeps_type(value):
             name = "reshape"
         elif name not in _AXES or params.get("dimensions"):
             return None

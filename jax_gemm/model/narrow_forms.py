@@ -8,6 +8,8 @@ from jax_gemm.model.region import Region
 
 def forms(problem: Problem, region: Region) -> list[Problem]:
     """`problem` with both or either of its narrow operands as stored, the fewest bytes first."""
+    if not any(region.narrows):
+        return []
     a, b = (
         x._replace(narrow=y) for x, y in zip((problem.a, problem.b), region.narrows, strict=True)
     )

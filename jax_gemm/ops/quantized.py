@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_gemm.lowering.widened import dequantized, mark_widened
+from jax_gemm.model.narrow import CODES
 from jax_gemm.ops import operands
 
-INTEGER_TYPES = ("int4", "uint4", "int8", "uint8")
-VALUE_TYPES = (*INTEGER_TYPES, "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2")
+VALUE_TYPES = tuple(CODES)
+INTEGER_TYPES = tuple(name for name, code in CODES.items() if not code.exponent_bits)
 SCALE_TYPES = ("float16", "bfloat16", "float32", "float64")
 
 _FIELDS = ("values", "scales", "zero_points")

@@ -13,13 +13,12 @@ from jax import lax
 from jax.extend import core
 
 from jax_gemm import _compat
+from jax_gemm.lowering.views import IDENTITIES
 from jax_gemm.lowering.widened import over_blocks
 from jax_gemm.rewriting.graph import Eqn
 from jax_gemm.rewriting.patterns import aval_of
 
 Shape = tuple[int, ...]
-
-_IDENTITIES = ("copy", "name", "stop_gradient", "pvary")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -160,7 +159,7 @@ def rearrangement(eqn: Eqn, var: Any) -> Callable[[Part], Part | None] | None:
     if len(eqn.invars) != 1 or not _compat.is_plain([aval_of(eqn.invars[0]), after]):
         return None
     before = aval_of(eqn.invars[0]).shape
-    if name in _IDENTITIES:
+    if name in IDENTITIES:
         return lambda part: part
     if name == "sharding_constraint":  # it may not divide a smaller array, which XLA will place
         constrain = functools.partial(eqn.primitive.bind, **params)

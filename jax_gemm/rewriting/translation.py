@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend import core
 
 from jax_gemm import _compat
-from jax_gemm.lowering.views import row_major_strides
+from jax_gemm.lowering.views import IDENTITIES, row_major_strides
 from jax_gemm.model.elements import ELEMENTS, FP8_RESULTS, HALF_FLOATS
 from jax_gemm.model.epilogue import (
     MAX_STEPS,
@@ -32,7 +32,6 @@ _RENAMED = {
 }
 # These primitives become several steps. Each accepts the same kinds as the operation named here.
 _COMPOSITE = {"square": "mul", "integer_pow": "div", "one_minus_square": "div", "clamp": "max"}
-_IDENTITIES = ("copy", "name", "stop_gradient", "pvary")
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 # A custom_vjp is not among them: its rule need not be linear, so it must not be duplicated.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
@@ -56,7 +55,7 @@ def only_rearranges(eqn: Eqn) -> bool:
     if name == "reshard":
         before, after = (x.aval.sharding for x in (eqn.invars[0], eqn.outvars[0]))  # type: ignore[attr-defined]
         return bool(before.spec == after.spec and (before.mesh.empty or before.mesh == after.mesh))
-    return name in (*_IDENTITIES, "squeeze") or (name == "reshape" and not params["dimensions"])
+    return name in (*IDENTITIES, "squeeze") or (name == "reshape" and not params["dimensions"])
 
 
 def is_translatable(eqn: Eqn) -> bool:
@@ -219,7 +218,7 @@ class Translation:
 
         source: Any = eqn.invars[0].aval
         is_same_type = name == "convert_element_type" and source.dtype.name == dtype
-        if name in (*_IDENTITIES, "reshard", "sharding_constraint") or is_same_type:
+        if name in (*IDENTITIES, "reshard", "sharding_constraint") or is_same_type:
             return first
         if name == "square":
             return step("mul", first, first)

@@ -71,6 +71,8 @@ def candidates(
 
 def _with_widening(candidate: Candidate, region: Region, xla: XlaRun, device: Device) -> Candidate:
     """Adds the passes that store a widened operand, where even XLA's own product needs them."""
+    if not any(region.narrows):
+        return candidate
     problem = candidate.problem
     sides = zip(BUFFERS, region.origins, region.narrows, xla.fused_operands, strict=False)
     passes = [
