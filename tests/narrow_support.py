@@ -11,7 +11,6 @@ from support import assert_same, integers, on_cpu, run_poisoned, spec, widened
 import jax_gemm
 from jax_gemm import Quantized
 from jax_gemm.model.narrow import CODES
-from jax_gemm.routing.request import Pinned
 
 
 def every_code(dtype):
@@ -94,14 +93,3 @@ def assert_as_accurate_as_plain_code(actual, a, b):
         np.linalg.norm(widened(x) - unrounded(a) @ unrounded(b)) for x in (actual, plain)
     )
     assert own <= 1.1 * theirs
-
-
-def in_turn(name, turn, **wanted):
-    """Each legal tiling for some `turn`. On two multiprocessors a block has several tiles."""
-    wanted = {"shares_sums": False, **({"in_place": False} if name == "mma" else {}), **wanted}
-
-    def pick(legal):
-        fitting = sorted(x for x in legal if x._replace(**wanted) == x)
-        return fitting[turn % len(fitting)]
-
-    return Pinned(name, pick, None if wanted["shares_sums"] else 2)

@@ -102,6 +102,17 @@ def pinned(name, configuration, multiprocessors=None):
     return Pinned(name, lambda _: configuration, multiprocessors)
 
 
+def in_turn(name, turn, planned_for=None, **wanted):
+    """Each legal tiling for some `turn`. On two multiprocessors a block has several tiles."""
+    wanted = {"shares_sums": False, **({"in_place": False} if name == "mma" else {}), **wanted}
+
+    def pick(legal):
+        fitting = sorted(x for x in legal if x._replace(**wanted) == x)
+        return fitting[turn % len(fitting)]
+
+    return Pinned(name, pick, None if wanted["shares_sums"] else 2, planned_for)
+
+
 def hopper_in(tile, cluster, multiprocessors=6):
     """On six multiprocessors even a small product gives each block several tiles."""
     return pinned("hopper", Tiles(*tile, *cluster), multiprocessors)

@@ -88,7 +88,7 @@ class Graph:
         while waiting:
             if (eqn := self.producer(waiting.pop())) is None or eqn in late:
                 continue
-            if eqn is before or (self.place[eqn] >= end and eqn.effects):
+            if eqn is before or (self.place[eqn] >= end and _compat.has_side_effects(eqn)):
                 return
             if self.place[eqn] < end:
                 start = max(start, self.place[eqn])

@@ -17,6 +17,7 @@ from support import (
     check_matmul,
     dtypes_of,
     gaussian,
+    in_turn,
     integers,
     matmul_on,
     run_poisoned,
@@ -25,7 +26,6 @@ from support import (
 
 import jax_gemm
 from jax_gemm.families.mma_loop.tiling import DEPTHS, TILES
-from jax_gemm.routing.request import Pinned
 
 pytestmark = pytest.mark.gpu
 each_tiling = pytest.mark.parametrize("turn", range(len(TILES) * len(DEPTHS)))
@@ -34,27 +34,19 @@ needs_float64 = pytest.mark.skipif(
 )
 
 
-def in_turn(turn, *, in_place=False, shares_sums=False, planned_for=None):
-    """Each legal tiling for some `turn`. On two multiprocessors a block has several tiles."""
-
-    def pick(legal):
-        wanted = sorted(x for x in legal if (x.in_place, x.shares_sums) == (in_place, shares_sums))
-        return wanted[turn % len(wanted)]
-
-    return Pinned("mma", pick, None if shares_sums else 2, planned_for)
-
-
 @each_tiling
 def test_every_tiling(turn):
     for offset, n in enumerate((584, 587)):
         out_dtype = "float32" if (turn + offset) % 3 == 0 else None
         transposed = TRANSPOSES[(turn // 2 + 2 * offset) % 4]
-        check_matmul(in_turn(turn), (2, 300, 328), (2, 328, n), "bfloat16", transposed, out_dtype)
+        check_matmul(
+            in_turn("mma", turn), (2, 300, 328), (2, 328, n), "bfloat16", transposed, out_dtype
+        )
 
 
 @each_tiling
 def test_every_tiling_in_the_other_types_and_with_scaling(turn):
-    tiled, n = in_turn(turn), (528, 531)[turn // 2 % 2]
+    tiled, n = in_turn("mma", turn), (528, 531)[turn // 2 % 2]
     check_matmul(tiled, (300, 656), (656, n), "int8", "b", (None, "int32")[turn % 3 == 0])
     check_matmul(tiled, (300, 164), (164, n), "float32", TRANSPOSES[turn // 2 % 4])
     check_gemm(tiled, (300, 72), (72, n), "float16", c_dtype=("float16", "float32")[turn % 3 == 0])
@@ -64,7 +56,7 @@ def test_every_tiling_in_the_other_types_and_with_scaling(turn):
 @pytest.mark.parametrize("planned_for", [None, "sm_80"])  # which has an instruction of its own
 @pytest.mark.parametrize("turn", range(14))
 def test_every_tiling_in_float64(turn, planned_for):
-    tiled, n = in_turn(turn, planned_for=planned_for), (264, 267)[turn % 3 == 0]
+    tiled, n = in_turn("mma", turn, planned_for=planned_for), (264, 267)[turn % 3 == 0]
     check_matmul(tiled, (200, 82), (82, n), "float64", TRANSPOSES[turn // 2 % 4])
     check_gemm(tiled, (200, 20), (20, n), "float64")
 
@@ -82,7 +74,7 @@ def test_every_tiling_in_float64(turn, planned_for):
 def test_lines_at_every_alignment_are_read_in_place(dtype, step, transposed):
     m, n, k = (size + step for size in (144, 272, 208))
     stored = "b" if dtype == "int8" else transposed  # or they would be copied in any case
-    tiled = in_turn(3 * TRANSPOSES.index(transposed) + step, in_place=True)
+    tiled = in_turn("mma", 3 * TRANSPOSES.index(transposed) + step, in_place=True)
     check_matmul(tiled, (2, m, k), (2, k, n), dtype, stored)
 
 
@@ -103,7 +95,7 @@ def test_batch_layouts(subscripts):
 
 @pytest.mark.parametrize(("m", "n", "k", "transposed"), [(16, 72, 9000, ""), (70, 31, 5001, "a")])
 def test_a_long_sum_is_shared_among_blocks(m, n, k, transposed):
-    shared = in_turn(m, shares_sums=True)
+    shared = in_turn("mma", m, shares_sums=True)
     check_matmul(shared, (2, m, k), (2, k, n), "bfloat16", transposed)
     check_gemm(shared, (2, m, k), (2, k, n), "float16", c_dtype="float32")
 
@@ -112,7 +104,7 @@ def test_a_long_sum_is_shared_among_blocks(m, n, k, transposed):
 def test_a_tail_in_k_does_not_read_the_next_line(k, in_place):
     a, b = np.ones((2, 2, k, k), jnp.bfloat16)
     a[1] = b[1] = a[0, 1::2] = np.nan
-    product = run_poisoned(matmul_on(in_turn(0, in_place=in_place)), a, b)
+    product = run_poisoned(matmul_on(in_turn("mma", 0, in_place=in_place)), a, b)
     assert (product[0, ::2] == k).all()
 
 
@@ -130,7 +122,7 @@ def test_float32_is_rounded_to_tf32_and_keeps_its_special_values():
 def test_every_tiling_of_a_gram_product(turn):
     dtype = ("bfloat16", "float32", "float16")[turn % 3]
     a = integers((2, 520 + turn // 2 % 2, 72), dtype)
-    gram = functools.partial(jax_gemm.gram, implementation=in_turn(turn))
+    gram = functools.partial(jax_gemm.gram, implementation=in_turn("mma", turn))
     assert_same(run_poisoned(gram, a), (widened(a) @ widened(a).mT).astype(a.dtype))
 
 
@@ -138,7 +130,7 @@ def test_every_tiling_of_a_gram_product(turn):
 def test_every_tiling_of_ragged_products(turn):
     sizes = np.random.default_rng(turn).geometric(1 / 40, 40) * (np.arange(40) % 9 > 0)
     dtype, columns = ("bfloat16", "float32")[turn % 5 == 0], 264 + (turn % 4 == 3)
-    check_ragged(in_turn(turn), 1500, columns, 72, sizes, dtype, groups=37, offset=2)
+    check_ragged(in_turn("mma", turn), 1500, columns, 72, sizes, dtype, groups=37, offset=2)
 
 
 @pytest.mark.parametrize("turn", range(0, 14, 2))
@@ -149,13 +141,15 @@ def test_the_tilings_of_a_gated_pair(turn):
 
     shapes = (300, 16), (16, 520), (16, 520), (520,)
     operands = [integers(shape, "bfloat16", seed) for seed, shape in enumerate(shapes)]
-    check(gated, *operands, implementation=in_turn(turn + turn // 2 % 2), tolerance=0, fused=1)
+    check(
+        gated, *operands, implementation=in_turn("mma", turn + turn // 2 % 2), tolerance=0, fused=1
+    )
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("turn", [0, 7, 10, 11])
 def test_a_large_product_repeats_bit_for_bit(turn):
-    matmul = matmul_on(in_turn(turn)._replace(multiprocessors=None))
+    matmul = matmul_on(in_turn("mma", turn)._replace(multiprocessors=None))
     a, b = (
         jnp.asarray(gaussian((2304, 520), "bfloat16")),
         jnp.asarray(gaussian((520, 4352), "bfloat16")),

@@ -11,11 +11,10 @@ from narrow_support import (
     check_narrow,
     every_code,
     exact_quantized,
-    in_turn,
     run_on_codes,
     unrounded,
 )
-from support import assert_same, gaussian, integers, matmul_on, on_cpu, widened
+from support import assert_same, gaussian, in_turn, integers, matmul_on, on_cpu, widened
 
 import jax_gemm
 from jax_gemm import Quantized

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from accelerate_support import details
 from narrow_support import (
     assert_as_accurate_as_plain_code,
     check_narrow,
@@ -14,7 +15,6 @@ from narrow_support import (
     codes_read,
     every_code,
     exact_quantized,
-    in_turn,
     run_on_codes,
     unrounded,
 )
@@ -23,6 +23,7 @@ from support import (
     assert_same_trees,
     each_implementation,
     gaussian,
+    in_turn,
     integers,
     matmul_on,
     on_cpu,
@@ -164,6 +165,22 @@ def test_a_long_sum_is_shared_among_blocks(implementation, layout):
     check_weights(
         in_turn(implementation, 0, shares_sums=True), 3, 96, 4160, "int4", (32, 1), layout
     )
+
+
+@each_loop
+@pytest.mark.parametrize("out_dtype", ["bfloat16", "float8_e4m3fn"])
+def test_a_shared_sum_ends_in_its_epilogue(implementation, out_dtype):
+    def layer(x, codes, scales, residual):
+        sums = jnp.matmul(x, codes.astype(x.dtype), preferred_element_type="float32")
+        return (sums * scales + residual).astype(out_dtype)
+
+    x, codes = integers((3, 4160), "bfloat16"), integers((4160, 96), "int8")
+    scales, residual = 0.5 ** np.resize(np.float32([3, 4, 5]), 96), integers((3, 96), "float32")
+    ours = jax_gemm.accelerate(layer, implementation=in_turn(implementation, 0, shares_sums=True))
+    (described,) = details(ours, x, codes, scales, residual)
+    assert "parts" in described and "fused" in described
+    expected = (widened(x) @ widened(codes) * scales + residual).astype(jnp.dtype(out_dtype))
+    assert_same(run_on_codes(ours, x, codes, scales, residual), expected)
 
 
 @each_loop

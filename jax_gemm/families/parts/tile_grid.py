@@ -95,8 +95,11 @@ def innermost_first(of_batch_axes: list[int], absent: int) -> list[int]:
 def may_share_sums(problem: Problem) -> bool:
     """Whether several blocks may each take a part of one sum."""
     has_no_axis = problem.grouping or len(problem.batch) == MAX_BATCH_AXES
-    is_one_sum = problem.batch_invariant or problem.epilogue or is_exact(problem.dtype)
-    return not (is_one_sum or has_no_axis)
+    is_one_sum = problem.batch_invariant or is_exact(problem.dtype)
+    # The pass that adds the parts can apply an epilogue of one product. That is worth a kernel of
+    # its own only for codes, whose scales are often an epilogue.
+    keeps_epilogue = problem.is_gated or (problem.epilogue and not problem.has_narrow_operand)
+    return not (is_one_sum or has_no_axis or keeps_epilogue)
 
 
 @functools.lru_cache(maxsize=16)

@@ -19,7 +19,7 @@ from jax_gemm.model.problem import BUFFERS, Problem
 _LINE_BYTES = 128
 _BOX_BYTES = BOX_SIDE * _LINE_BYTES
 _BARRIER_BYTES = 16  # for each stage, and for the consumers' turns
-_SWIZZLE_BYTES = 8 * _LINE_BYTES
+_SWIZZLE_PERIOD_BYTES = 8 * _LINE_BYTES
 _CONSUMER_WARPS = 8
 _MAX_STAGES = 8
 
@@ -178,7 +178,7 @@ class Tiling(TileGrid):
             return boxes * _BOX_BYTES + _BARRIER_BYTES
         narrow_bytes = narrow.stage_bytes(problem, self.tile_m, self.tile_n)
         barriers = _BARRIER_BYTES + (0 if problem.multiplies_codes else _BARRIER_BYTES // 2)
-        return boxes * _BOX_BYTES + round_up(narrow_bytes, _SWIZZLE_BYTES) + barriers
+        return boxes * _BOX_BYTES + round_up(narrow_bytes, _SWIZZLE_PERIOD_BYTES) + barriers
 
     @property
     def _scratch_bytes(self) -> int:
