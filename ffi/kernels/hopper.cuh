@@ -2,23 +2,26 @@
 // batched, indexed, or ragged.
 //
 // Config: what the parts below ask for, and kBatchAxes. Macros: GATED, FACTOR_MAPS, and
-// RESULT_MAPS, which is 0 if the results are not aligned.
+// RESULT_MAPS, which is 0 if the results are not aligned or b is widened.
 #pragma once
 
 #include "hopper/chosen_loaders.cuh"
 #include "hopper/main_loop.cuh"
-#include "hopper/narrow_loader.cuh"
+#include "hopper/narrow_loaders.cuh"
 #include "hopper/tma_store.cuh"
 #include "hopper/unaligned_store.cuh"
 #include "loops/product.cuh"
+#include "loops/staged_store.cuh"
 
 namespace jax_gemm {
 
 template <class Config>
 auto loader_of(const TmaLoader<Config>& plain, const FactorMaps& factors, const Indices& indices,
                const DenseGrid& grid) {
-  if constexpr (Config::BNarrow::kBits > 0) {
-    return NarrowLoader<Config>{plain, factors};
+  if constexpr (kWidensB<Config>) {
+    return CodeLoader<Config>{plain, factors};
+  } else if constexpr (kMultipliesCodes<Config>) {
+    return ScaleLoader<Config>{plain, factors};
   } else if constexpr (Config::kSumsGroups) {
     return WindowLoader<Config>{plain};
   } else if constexpr (Config::kIndexed) {
@@ -78,7 +81,8 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
 #endif
   };
 #if RESULT_MAPS == 0
-  UnalignedStore<Config> store(buffers.results, c_layout);
+  Either<kWidensB<Config>, StagedStore<Config>, UnalignedStore<Config>> store(buffers.results,
+                                                                              c_layout);
 #elif RESULT_MAPS == 1
   TmaStore<Config> store{{&c0}};
 #elif RESULT_MAPS == 2

@@ -6,9 +6,9 @@
 #pragma once
 
 #include "loops/product.cuh"
+#include "loops/staged_store.cuh"
 #include "mma/factor_loader.cuh"
 #include "mma/main_loop.cuh"
-#include "mma/staged_store.cuh"
 #include "mma/term_loader.cuh"
 
 namespace jax_gemm {

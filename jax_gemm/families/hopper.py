@@ -11,17 +11,11 @@ from jax_gemm.families.parts.tile_grid import WARP_ROWS
 from jax_gemm.families.wgmma_loop import layout, narrow
 from jax_gemm.families.wgmma_loop import loop as hopper_loop
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
-from jax_gemm.families.wgmma_loop.tiling import (
-    COOL_CYCLES,
-    Tiles,
-    Tiling,
-    fastest,
-    ranked,
-    tiling_of,
-)
+from jax_gemm.families.wgmma_loop.search import fastest, ranked, tiling_of
+from jax_gemm.families.wgmma_loop.tiling import COOL_CYCLES, Tiles, Tiling
 from jax_gemm.model.device import Device
 from jax_gemm.model.elements import BYTE_TYPES, HALF_FLOATS
-from jax_gemm.model.plan import Launch, Plan
+from jax_gemm.model.plan import Launch, Plan, TensorMap
 from jax_gemm.model.problem import BUFFERS, Problem
 
 
@@ -36,7 +30,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
     if problem.sums_groups and (problem.dtype not in HALF_FLOATS or problem.k_size < 2 * BOX_SIDE):
         return f"it sums ragged groups of 16-bit floats, with at least {2 * BOX_SIDE} rows in all"
     staged, repacks = layout.stage(problem)
-    if len(set(problem.result_dtypes)) > 1 and not layout.has_aligned_result(staged):
+    has_one_type = len(set(problem.result_dtypes)) == 1
+    if not (has_one_type or problem.widens_codes or layout.has_aligned_result(staged)):
         return "results with unaligned rows must have one type"
     return loop_product.refusal(staged, repacks, least_depth=32)
 
@@ -120,25 +115,25 @@ def plan(problem: Problem, device: Device, tiles: Tiles) -> Plan:
 
 def launch(tiling: Tiling, target: int) -> Launch:
     """`target` is the position of the buffer that it stores to."""
-    problem, aligned = tiling.problem, tiling.aligned_result
+    problem = tiling.problem
     result_maps = [
         layout.tensor_map(each, "c", WARP_ROWS)._replace(buffer=target + number)
-        for number, each in enumerate(layout.each_result(problem) if aligned else ())
+        for number, each in enumerate(layout.each_result(problem) if tiling.stores_boxes else ())
     ]
     config = {
         **hopper_loop.config(tiling),
-        "kAlignedRows": aligned,
+        "kAlignedRows": tiling.aligned_result,
+        **(loop_product.staged_store_config(problem) if problem.widens_codes else {}),
         "kEvenColumns": problem.n.size % 2 == 0,
     }
-    factor_maps = list(narrow.factor_maps(problem))
+    factor_maps = list(narrow.factor_maps(problem, tiling.width))
     counts = {
         "RESULT_MAPS": len(result_maps),
         "FACTOR_MAPS": len(factor_maps),
         "GATED": problem.is_gated,
     }
     preamble = "".join(f"#define {name} {count:d}\n" for name, count in counts.items())
-    operand_map = layout.window_map if problem.sums_groups else layout.tensor_map
-    maps = [operand_map(problem, buffer, BOX_SIDE) for buffer in BUFFERS[:2]]
+    maps = _operand_maps(tiling)
     if (gate := problem.signature.gate) is not None:
         maps.append(maps[1]._replace(buffer=gate))
     return hopper_loop.launch(
@@ -151,6 +146,14 @@ def launch(tiling: Tiling, target: int) -> Launch:
             *loop_product.result_arguments(problem, target),
         ),
     )
+
+
+def _operand_maps(tiling: Tiling) -> list[TensorMap]:
+    problem = tiling.problem
+    if problem.widens_codes:
+        return narrow.widened_maps(problem, tiling.tile_m, tiling.width)
+    operand_map = layout.window_map if problem.sums_groups else layout.tensor_map
+    return [operand_map(problem, buffer, BOX_SIDE) for buffer in BUFFERS[:2]]
 
 
 FAMILY = Family(

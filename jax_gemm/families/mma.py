@@ -11,7 +11,7 @@ from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.pace import pace_of
 from jax_gemm.families.parts.source import kernel_source
 from jax_gemm.model.device import Device, gpu_refusal
-from jax_gemm.model.elements import BYTE_TYPES, CHUNK_BYTES, HALF_FLOATS
+from jax_gemm.model.elements import BYTE_TYPES, HALF_FLOATS
 from jax_gemm.model.plan import Launch, Plan, Pointers, Words
 from jax_gemm.model.problem import Feature, Problem
 
@@ -39,8 +39,6 @@ def _type_refusal(problem: Problem, device: Device) -> str | None:
 def _narrow_refusal(problem: Problem) -> str | None:
     if problem.multiplies_codes:
         return "it takes the codes of only one operand"
-    if problem.dtype == "float32" and 1 in (problem.m.size, problem.n.size):
-        return "it would multiply a vector as TF32, which XLA never does"
     return widening.refusal(problem)
 
 
@@ -93,11 +91,9 @@ def plan(problem: Problem, device: Device, tiles: Tiles) -> Plan:
 
 def _launch(tiling: Tiling, target: int) -> Launch:
     problem = tiling.problem
-    alignment = layout.result_alignment(problem)
     config = {
         **loop.config(tiling),
-        "kResultAlignment": alignment,
-        "kAlignedRows": alignment * problem.element_bytes("c") >= CHUNK_BYTES,
+        **loop_product.staged_store_config(problem),
         "kEvenColumns": problem.n.size % 2 == 0,
     }
     a, b = (layout.operand_words(problem, x) for x in ("a", "b"))

@@ -281,6 +281,11 @@ class Problem:
         """Both operands are narrow, so their codes are multiplied, and the sums then scaled."""
         return bool(self.a.narrow and self.b.narrow)
 
+    @property
+    def widens_codes(self) -> bool:
+        """One operand alone is narrow, so a kernel widens it to the other's type."""
+        return bool(self.a.narrow) != bool(self.b.narrow)
+
     def narrow(self, buffer: Buffer) -> Narrow | None:
         return None if buffer == "c" else (self.a if buffer == "a" else self.b).narrow
 

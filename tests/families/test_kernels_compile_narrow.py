@@ -45,7 +45,7 @@ def test_on_the_mma_loop(turn):
     compile_the_largest(WEIGHTS[turn], TARGETS[OTHERS[turn % len(OTHERS)]])
 
 
-@pytest.mark.parametrize("problem", [*WEIGHTS[:-1], *PAIRS], ids=str)
+@pytest.mark.parametrize("problem", [*WEIGHTS, *PAIRS], ids=str)
 def test_on_the_hopper_loop(problem):
     legal = hopper.configurations(problem, HOPPER)
     largest = max(legal, key=lambda x: x.m * x.n * (1 + x.ping_pong))

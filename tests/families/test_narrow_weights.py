@@ -38,16 +38,7 @@ from jax_gemm.model.narrow import CODES
 pytestmark = pytest.mark.gpu
 each_layout = pytest.mark.parametrize("layout", ["kn", "nk"])
 each_loop = each_implementation(("mma", "hopper"))
-each_loop_and_type = pytest.mark.parametrize(
-    ("implementation", "wide"),
-    [
-        *(("mma", wide) for wide in ("bfloat16", "float16", "float32")),
-        *(
-            pytest.param("hopper", wide, marks=pytest.mark.hopper)
-            for wide in ("bfloat16", "float16")
-        ),
-    ],
-)
+each_type = pytest.mark.parametrize("wide", ["bfloat16", "float16", "float32"])
 
 
 def product_of(implementation, layout):
@@ -69,7 +60,8 @@ def test_every_tiling(implementation, turn, layout):
 
 
 @each_layout
-@each_loop_and_type
+@each_loop
+@each_type
 @pytest.mark.parametrize("dtype", CODES)
 def test_every_code_is_widened_exactly(implementation, dtype, wide, layout):
     """Each column has one code, in a place of its own, so that an inf or a NaN spoils no other."""
@@ -99,9 +91,12 @@ def test_zero_points(implementation, dtype, wide, zero_dtype, layout):
     check_weights(implementation, 20, 160, 192, dtype, (32, 1), layout, wide, zero_dtype=zero_dtype)
 
 
+@each_loop
 @each_layout
-def test_zero_points_beside_float32(layout):
-    check_weights("mma", 20, 160, 192, "uint4", (32, 1), layout, "float32", zero_dtype="uint4")
+def test_zero_points_beside_float32(implementation, layout):
+    check_weights(
+        implementation, 20, 160, 192, "uint4", (32, 1), layout, "float32", zero_dtype="uint4"
+    )
 
 
 @each_loop
@@ -111,11 +106,12 @@ def test_scales_in_blocks_of_any_shape(implementation, block, layout):
     check_weights(implementation, 9, 384, 384, ("int4", "int8")[sum(block) % 2], block, layout)
 
 
+@each_loop
 @each_layout
 @pytest.mark.parametrize("wide", ["bfloat16", "float32"])
 @pytest.mark.parametrize("block", [(48, 1), (1, 96)])
-def test_groups_that_straddle_tiles(block, wide, layout):
-    check_weights("mma", 9, 384, 384, "int4", block, layout, wide)
+def test_groups_that_straddle_tiles(implementation, block, wide, layout):
+    check_weights(implementation, 9, 384, 384, "int4", block, layout, wide)
 
 
 @each_loop
@@ -300,7 +296,8 @@ def test_layers_stacked_under_a_scan(implementation, shape):
 
 
 @pytest.mark.parametrize("positive", [False, True])
-@each_loop_and_type
+@each_loop
+@each_type
 @pytest.mark.parametrize("dtype", ["uint4", "int8", "float4_e2m1fn", "float8_e4m3fn"])
 def test_the_error_is_that_of_the_plain_program(implementation, dtype, wide, positive):
     x, w = gaussian((32, 1024), wide, 0, positive), gaussian((1024, 256), wide, 1, positive)

@@ -11,7 +11,7 @@ from jax_gemm.families.skinny import threads
 from jax_gemm.families.skinny.tile import tile_of, with_few_rows
 from jax_gemm.families.tiny import tiling as tiny_tiling
 from jax_gemm.families.tiny.runs import runs_of
-from jax_gemm.families.wgmma_loop import layout, tiling
+from jax_gemm.families.wgmma_loop import layout, search
 from jax_gemm.model.device import TARGETS, Device
 from jax_gemm.model.epilogue import Broadcast, Epilogue, Step
 from jax_gemm.model.problem import Axis, Grouping, Indexing, Operand, Problem, Scaling, or_unit
@@ -119,10 +119,10 @@ def test_the_fastest_tiling_is_the_first_of_all(kind):
         if hopper.FAMILY.obstacle(region.problem, device):
             continue
         staged, _ = layout.stage(region.problem)
-        assert tiling.fastest(staged, device) == next(iter(tiling.ranked(staged, device).items()))
-        for alone in tiling._unclustered(staged, device):
-            least = alone.least_cycles / tiling._ROUNDING
-            assert all(least <= x.cycles for x in tiling._options(staged, 0, alone))
+        assert search.fastest(staged, device) == next(iter(search.ranked(staged, device).items()))
+        for alone in search._unclustered(staged, device):
+            least = alone.least_cycles / search._ROUNDING
+            assert all(least <= x.cycles for x in search._options(staged, 0, alone))
         checked += 1
     assert checked >= 10
 

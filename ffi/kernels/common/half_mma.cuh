@@ -54,4 +54,14 @@ void load_transposed(u32 (&words)[kCount], u32 address) {
   }
 }
 
+// The tensor cores would truncate.
+template <int kFragments>
+void round_to_tf32(u32 (&fragments)[kFragments][4]) {
+#pragma unroll
+  for (int at = 0; at < 4 * kFragments; ++at) {
+    u32& bits = fragments[at / 4][at % 4];
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  }
+}
+
 }  // namespace jax_gemm

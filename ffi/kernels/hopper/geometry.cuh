@@ -2,13 +2,13 @@
 #pragma once
 
 #include "hopper/ptx.cuh"
+#include "loops/panels.cuh"
 
 namespace jax_gemm {
 
 // Warpgroups that multiply. One more loads.
 constexpr int kConsumers = 2;
 constexpr int kBlockThreads = (kConsumers + 1) * kWarpgroupThreads;
-constexpr int kWideningWarps = 3;  // those of the producer that do not load
 
 // Operands lie in shared memory as boxes of 64 lines, each one 128-byte swizzle. Those of 16-bit
 // elements are square, and may lie either way. Others must be K-major.
@@ -20,75 +20,88 @@ constexpr int kSwizzleBytes = 8 * kLineBytes;  // after which the swizzle repeat
 // A slab is the 64 rows of the result that one wgmma computes. Each of its warps holds 16.
 constexpr int kSlabRows = 64;
 
-// The scales, or the zero points, of one box: a line for each of its groups.
-template <class Narrow>
-struct FactorBox {
-  static constexpr int kSize = sizeof(typename Narrow::Factor);
-  static constexpr int kShared = Narrow::kGroup % kBoxSide ? Narrow::kGroup : kBoxSide;
-  static constexpr int kPitch = kBoxSide * kSize;
-  static constexpr int kBytes = Narrow::kFactors ? kBoxSide / kShared * kPitch : 0;
-
-  static void load(const TensorMap& map, u32 target, Barrier& loaded, int outer, int k,
-                   BatchIndex batch) {
-    u32 line = 0;
-    if constexpr (Narrow::kGroup) line = u32(Narrow::kGroupsK ? k : outer) / Narrow::kGroup;
-    load_box<1>(map, target, loaded, Narrow::kGroupsK ? outer : k, line, batch);
-  }
-};
-
-// What a stage holds of narrow operands, after its ordinary boxes. If both are narrow, the tensor
-// cores multiply their codes, and only the scales lie here. If b alone is, its codes do too.
+// If both operands are narrow, the tensor cores multiply their codes. If b alone is, it is widened.
 template <class Config>
-struct NarrowBoxes {
-  using A = FactorBox<typename Config::ANarrow>;
-  using B = FactorBox<typename Config::BNarrow>;
-  static constexpr bool kMultipliesCodes = Config::ANarrow::kBits > 0;
-  static constexpr bool kWidens = Config::BNarrow::kBits > 0 && !kMultipliesCodes;
+constexpr bool kMultipliesCodes = Config::ANarrow::kBits > 0;
+template <class Config>
+constexpr bool kWidensB = Config::BNarrow::kBits > 0 && !kMultipliesCodes<Config>;
 
-  // First come a's scales. A copy starts on a chunk but a ragged group anywhere, hence one more.
+// What a stage of two operands' codes holds after its ordinary boxes: a scale for each row of a,
+// then one for each column of b.
+template <class Config>
+struct ScaleBoxes {
+  template <class Narrow>
+  static constexpr int kBytesOf = Narrow::kFactors * kBoxSide * sizeof(typename Narrow::Factor);
+
+  // A copy starts on a chunk but a ragged group anywhere, hence one more box.
   static constexpr int kABoxes = Config::kTileM / kBoxSide + Config::kGroupsRows;
-  static constexpr int kBStart = kABoxes * A::kBytes;
   static int rows_before(const Tile& tile) {
-    return Config::kGroupsRows ? u32(tile.row) % (kChunkBytes / A::kSize) : 0;
+    constexpr int kInChunk = kChunkBytes / sizeof(typename Config::ANarrow::Factor);
+    return Config::kGroupsRows ? u32(tile.row) % kInChunk : 0;
   }
 
-  // Then for each box of b any codes, its scales and any zero points.
-  static constexpr int kCodeBytes = kWidens ? kBoxSide * kBoxSide * Config::BNarrow::kBits / 8 : 0;
-  static constexpr int kBBoxBytes = kCodeBytes + Config::BNarrow::kFactors * B::kBytes;
-  static constexpr int kBytes = kBStart + ceil_div(Config::kTileN, kBoxSide) * kBBoxBytes;
+  static constexpr int kBStart = kABoxes * kBytesOf<typename Config::ANarrow>;
+  static constexpr int kBytes =
+      kBStart + ceil_div(Config::kTileN, kBoxSide) * kBytesOf<typename Config::BNarrow>;
 };
 
 template <class Config>
-struct Geometry {
-  using Narrow = NarrowBoxes<Config>;
-  using Sum = Either<Narrow::kMultipliesCodes, float, typename Config::Wgmma::Sum>;
+struct Warpgroups {
   using SumBits = u32;
+  static constexpr int kStoringThreads = kConsumers * kWarpgroupThreads;
+  static constexpr int kFirstStoringThread = kWarpgroupThreads;
+  static constexpr int kConsumersATile = Config::kPingPong ? 1 : kConsumers;
+  static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
+  static_assert(Config::kClusterM == 1 || Config::kClusterN == 1,
+                "a multicast goes to the whole cluster, so it can share only one operand");
+
+  // In a grid of one dimension, consecutive blocks form a cluster.
+  static u32 cluster_rank() { return blockIdx.x % kClusterSize; }
+};
+
+template <class Config>
+struct Geometry : Warpgroups<Config> {
+  using Sum = Either<kMultipliesCodes<Config>, float, typename Config::Wgmma::Sum>;
   static constexpr int kBlockDepth = kLineBytes / sizeof(typename Config::In);
   // Of the result. A gated tile has the sums of a second product in its right half.
   static constexpr int kTileWidth = Config::kTileN / (Config::kGated ? 2 : 1);
   static constexpr int kWidth = kTileWidth;
-  static constexpr int kStoringThreads = kConsumers * kWarpgroupThreads;
-  static constexpr int kFirstStoringThread = kWarpgroupThreads;
   static constexpr int kABoxes = Config::kTileM / kBoxSide;
   static constexpr int kBBoxes = ceil_div(Config::kTileN, kBoxSide);
-  static constexpr int kPartBytes = (kABoxes + kBBoxes) * kBoxBytes;
-  static constexpr int kNarrowStart = Config::kParts * kPartBytes;
-  static constexpr int kStageBytes =
-      kNarrowStart + ceil_div(Narrow::kBytes, kSwizzleBytes) * kSwizzleBytes;
-  static constexpr int kConsumersATile = Config::kPingPong ? 1 : kConsumers;
-  static constexpr int kSlabs = Config::kTileM / kSlabRows / kConsumersATile;  // a consumer's
-  static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
+  static constexpr int kBStart = kABoxes * kBoxBytes, kPartBytes = kBStart + kBBoxes * kBoxBytes;
+  static constexpr int kLoadedBytes = Config::kParts * kPartBytes + ScaleBoxes<Config>::kBytes;
+  // A consumer's.
+  static constexpr int kSlabs = Config::kTileM / kSlabRows / Warpgroups<Config>::kConsumersATile;
   static_assert(Config::kTileN % 16 == 0 && Config::kTileN >= kBoxSide && kSlabs > 0);
-  static_assert(Config::kClusterM == 1 || Config::kClusterN == 1,
-                "a multicast goes to the whole cluster, so it can share only one operand");
-
   static_assert(kBlockDepth == kBoxSide || (Config::kAKMajor && Config::kBKMajor));
-
-  // In a grid of one dimension, consecutive blocks form a cluster.
-  static u32 cluster_rank() { return blockIdx.x % kClusterSize; }
 
   using SlabSums = Sum[Config::kTileN / 2];
 };
+
+// No line of a swizzled box is longer than the swizzle.
+template <class Config>
+using BoxesOfCodes =
+    StagePanels<Config,
+                Config::kBKMajor ? Config::kTileN : 8 * kLineBytes / Config::BNarrow::kBits>;
+
+// Only wgmma's first operand can come from registers, so a tile with a widened b is computed
+// transposed. A slab is then 64 columns of the result, and each warp has some of its own, with all
+// their rows. The boxes of a are as high as the tile, and K-major.
+template <class Config>
+  requires kWidensB<Config>
+struct Geometry<Config> : Warpgroups<Config>, BoxesOfCodes<Config> {
+  using Sum = float;
+  static constexpr int kSlabs = Config::kTileN / kSlabRows / kConsumers;
+  static constexpr int kWidth = BoxesOfCodes<Config>::kTileWidth / (4 * kConsumers);
+  static constexpr int kABoxes = Config::kDepthBytes / kLineBytes;
+  static constexpr int kABoxBytes = Config::kTileM * kLineBytes;
+  static_assert(Config::kAKMajor && !Config::kPingPong && Warpgroups<Config>::kClusterSize == 1);
+
+  using SlabSums = Sum[kSlabs * kWarpRows / 2];
+};
+
+template <class Config>
+constexpr int kStageBytes = ceil_div(Geometry<Config>::kLoadedBytes, kSwizzleBytes) * kSwizzleBytes;
 
 // wgmma's view of one step of k in the boxes that start at `address`.
 template <bool kKMajor>

@@ -5,16 +5,15 @@
 //
 //   Loader     prefetch()
 //              load(tile, k_block, a_boxes, b_boxes, full)  fills one stage, completing `full`
-//              load_narrow(tile, k_block, boxes, loaded)    the same for any narrow boxes
 //
-// Config: In, kTileM, kTileN, kPingPong, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor,
-// kParts, kGated, kSharedBytes, ANarrow, BNarrow, and Wgmma, the instruction for this tile width,
-// type and layout. With several parts, also kChains, kCompensated and kBatchInvariant.
+// Config: In, kTileM, kTileN, kDepthBytes, kPingPong, kStages, kClusterM, kClusterN, kAKMajor,
+// kBKMajor, kParts, kGated, kSharedBytes, ANarrow, BNarrow, and Wgmma, the instruction for this
+// tile width, type and layout. With several parts, also kChains, kCompensated and kBatchInvariant.
 #pragma once
 
 #include "hopper/multiply.cuh"
 #include "hopper/multiply_codes.cuh"
-#include "hopper/widen.cuh"
+#include "hopper/multiply_widened.cuh"
 
 namespace jax_gemm {
 
@@ -25,11 +24,9 @@ void produce(Pipeline<Config> pipeline, Scheduler scheduler, const Loader& loade
   for (Tile tile; scheduler.next(tile);) {
     for (int k_block = 0; loads && k_block < tile.k_blocks; ++k_block, pipeline.advance()) {
       Barrier& full = pipeline.acquire();
-      loader.load(tile, tile.first_k_block + k_block, pipeline.a_boxes(), pipeline.b_boxes(), full);
-      if constexpr (Config::BNarrow::kBits > 0) {
-        loader.load_narrow(tile, tile.first_k_block + k_block, pipeline.narrow_boxes(),
-                           pipeline.loaded());
-      }
+      const u32 stage = pipeline.start();
+      loader.load(tile, tile.first_k_block + k_block, stage, stage + Geometry<Config>::kBStart,
+                  full);
     }
     if constexpr (Scheduler::kByWarp) __syncwarp();
   }
@@ -54,7 +51,7 @@ void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, 
     };
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) epilogue.prepare(tile, row(slab), scratch);
-    if constexpr (Shape::Narrow::kMultipliesCodes) {
+    if constexpr (kMultipliesCodes<Config>) {
       multiply_codes(pipeline, tile, number, first_slab, sums);
     } else if constexpr (Config::kParts == 1) {
       multiply_tile(pipeline, tile.k_blocks, number, first_slab, sums);
@@ -74,7 +71,7 @@ template <class Config, class Scheduler, class Loader, class Epilogue>
 void run_main_loop(const Scheduler& scheduler, const Loader& loader, const Epilogue& epilogue) {
   using Shape = Geometry<Config>;
   struct Storage {
-    u8 stages[Config::kStages * Shape::kStageBytes];
+    u8 stages[Config::kStages * kStageBytes<Config>];
     u8 scratch[4 * kConsumers][Epilogue::kWarpBytes];
     typename Pipeline<Config>::Barriers barriers;
   };
@@ -90,16 +87,16 @@ void run_main_loop(const Scheduler& scheduler, const Loader& loader, const Epilo
   publish_barriers<Shape::kClusterSize>();
 
   // Three warpgroups start with 168 registers a thread, and the producer needs few of its own.
-  constexpr bool kWidens = Shape::Narrow::kWidens;
   if (warp < 4) {
-    shrink_registers<kWidens ? 72 : 40>();
+    shrink_registers<40>();
     if (warp == 0) produce(pipeline, scheduler, loader);
-    if constexpr (kWidens) {
-      if (warp > 0) widen_stages(pipeline, scheduler, warp - 1);
-    }
   } else {
-    grow_registers<kWidens ? 216 : 232>();
-    consume(pipeline, scheduler, epilogue, warp - 4, storage.scratch[warp - 4]);
+    grow_registers<232>();
+    if constexpr (kWidensB<Config>) {
+      consume_widening(pipeline, scheduler, epilogue, warp - 4, storage.scratch[warp - 4]);
+    } else {
+      consume(pipeline, scheduler, epilogue, warp - 4, storage.scratch[warp - 4]);
+    }
   }
 }
 

@@ -24,7 +24,7 @@ Vector<float, kCount> read_scales(u32 scales, int first) {
 template <class Config, int kSlabs, int kCount>
 void multiply_codes(Pipeline<Config>& pipeline, const Tile& tile, u32 tile_number, int first_slab,
                     float (&sums)[kSlabs][kCount]) {
-  using Boxes = NarrowBoxes<Config>;
+  using Boxes = ScaleBoxes<Config>;
   using A = typename Config::ANarrow;
   using B = typename Config::BNarrow;
   using Chain = typename Config::Wgmma::Sum;
@@ -38,7 +38,8 @@ void multiply_codes(Pipeline<Config>& pipeline, const Tile& tile, u32 tile_numbe
 #pragma unroll 1
   for (int k_block = 0; k_block < tile.k_blocks; ++k_block, pipeline.advance()) {
     pipeline.wait_until_full();
-    const u32 a_scales = pipeline.narrow_boxes(), b_scales = a_scales + Boxes::kBStart;
+    const u32 a_scales = pipeline.start() + Geometry<Config>::kPartBytes,
+              b_scales = a_scales + Boxes::kBStart;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       pin(chain);

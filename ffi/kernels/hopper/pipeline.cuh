@@ -9,12 +9,10 @@ namespace jax_gemm {
 template <class Config>
 class Pipeline {
   using Shape = Geometry<Config>;
-  static constexpr bool kWidens = Shape::Narrow::kWidens;
 
  public:
   struct Barriers {
-    // If b is widened, a second set of `full` says that the narrow boxes have arrived.
-    Barrier full[Config::kStages * (1 + kWidens)], empty[Config::kStages];
+    Barrier full[Config::kStages], empty[Config::kStages];
     Barrier turn[kConsumers];
   };
 
@@ -22,8 +20,7 @@ class Pipeline {
 
   void init_barriers() {
     for (int stage = 0; stage < Config::kStages; ++stage) {
-      barriers_.full[stage].init(1 + kWidens * kWideningWarps);
-      if constexpr (kWidens) barriers_.full[Config::kStages + stage].init(1);
+      barriers_.full[stage].init(1);
       // A multicast overwrites the stage in every block, so all their warps must have let it go.
       barriers_.empty[stage].init(4 * Shape::kConsumersATile * Shape::kClusterSize);
     }
@@ -31,12 +28,9 @@ class Pipeline {
   }
 
   int stage() const { return stage_; }
-  u32 a_boxes(int part = 0) const {
-    return stages_ + stage_ * Shape::kStageBytes + part * Shape::kPartBytes;
-  }
-  u32 b_boxes(int part = 0) const { return a_boxes(part) + Shape::kABoxes * kBoxBytes; }
-  u32 narrow_boxes() const { return a_boxes() + Shape::kNarrowStart; }
-  Barrier& loaded() { return barriers_.full[kWidens * Config::kStages + stage_]; }
+  u32 start() const { return stages_ + stage_ * kStageBytes<Config>; }
+  u32 a_boxes(int part) const { return start() + part * Shape::kPartBytes; }
+  u32 b_boxes(int part) const { return a_boxes(part) + Shape::kBStart; }
 
   void advance() {
     if (++stage_ == Config::kStages) {
@@ -48,12 +42,7 @@ class Pipeline {
   // Producer: waits for the stage to be free, and returns the barrier that its loads complete.
   Barrier& acquire() {
     barriers_.empty[stage_].wait(phase_ ^ 1);
-    if constexpr (kWidens) {
-      barriers_.full[stage_].arrive_expecting(Shape::kABoxes * kBoxBytes);
-      loaded().arrive_expecting(Shape::Narrow::kBytes);
-    } else {
-      barriers_.full[stage_].arrive_expecting(Shape::kNarrowStart + Shape::Narrow::kBytes);
-    }
+    barriers_.full[stage_].arrive_expecting(Shape::kLoadedBytes);
     return barriers_.full[stage_];
   }
 
@@ -62,14 +51,6 @@ class Pipeline {
     for (int stage = 0; stage < Config::kStages; ++stage, advance()) {
       barriers_.empty[stage_].wait(phase_ ^ 1);
     }
-  }
-
-  // A whole widening warp.
-  void wait_until_loaded() { loaded().wait(phase_); }
-  void publish_widened() {
-    fence_for_copy_engine();  // wgmma reads as that does
-    __syncwarp();
-    if (lane_index() == 0) barriers_.full[stage_].arrive();
   }
 
   void wait_until_full() { barriers_.full[stage_].wait(phase_); }

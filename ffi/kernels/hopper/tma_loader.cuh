@@ -37,7 +37,6 @@ struct TmaLoader {
     using Shape = Geometry<Config>;
     load_operand<Shape::kABoxes, Config::kAKMajor, Config::kClusterN, Config::kABatchMask>(
         a, a_boxes, full, tile.row, k, a_batch);
-    if constexpr (Shape::Narrow::kWidens) return;
     constexpr int kBoxes = Shape::kBBoxes / (Config::kGated ? 2 : 1);
 #pragma unroll
     for (int first = 0; first < Shape::kBBoxes; first += kBoxes) {

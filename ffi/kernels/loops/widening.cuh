@@ -29,12 +29,13 @@ struct HalfPair {
   static constexpr u32 kInfinities = power_of_two(kBias + 1);
 
   static u32 fma(u32 a, u32 b, u32 c) {
+    u32 d;
     if constexpr (kSame<Half, Float16>) {
-      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+      asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
     } else {
-      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
     }
-    return a;
+    return d;
   }
 
   static u32 sum(u32 a, u32 b) { return fma(a, power_of_two(0), b); }
@@ -48,9 +49,9 @@ inline u32 masked_then_flipped(u32 word, u32 mask, u32 flipped) {
   return word;
 }
 
-// Fills each half with its sign.
-inline u32 signs_spread(u32 word) {
-  asm("prmt.b32 %0, %0, 0, 0xbb99;" : "+r"(word));
+// Each digit of `order` names a byte of the word, or with 8 added, that byte's sign eight times.
+inline u32 permuted(u32 word, u32 order) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(order));
   return word;
 }
 
@@ -83,17 +84,33 @@ u32 decoded_floats(u32 codes_at_top) {
     u32 moved = magnitudes >> (Pair::kExponentBits - Narrow::kExponentBits);
     if constexpr (Narrow::kFirstSpecial) {
       constexpr u32 kToSign = twice(0x8000 - (Narrow::kFirstSpecial << kSpare));
-      moved |= signs_spread(magnitudes + kToSign) & Pair::kInfinities;
+      moved |= permuted(magnitudes + kToSign, 0xbb99) & Pair::kInfinities;
     }
     return Pair::product(moved | (codes_at_top & Pair::kSigns),
                          Pair::power_of_two(Pair::kBias - kBias));
   }
 }
 
+// float8_e4m3fn takes fewer integer instructions, which set the pace. Its NaN first reads as 480.
+// That alone overflows when it is scaled up, and zero times the inf is a NaN.
+template <class Half>
+u32 decoded_e4m3(u32 codes, int bit) {
+  using Pair = HalfPair<Half>;
+  constexpr int kShift = Pair::kMantissaBits - 3;
+  constexpr u32 kAnEighthMore = twice(1 << kShift);
+  const u32 signed_halves = permuted(codes, bit ? 0xb391 : 0xa280);
+  const u32 values = Pair::product(signed_halves << kShift & twice(0x8000 | 0x7f << kShift),
+                                   Pair::power_of_two(Pair::kBias - 7));
+  const u32 scaled = Pair::product(values, Pair::power_of_two(Pair::kBias - 8) | kAnEighthMore);
+  return Pair::fma(scaled, 0, values);
+}
+
 // The two codes that start at `bit` of each half. Both 16-bit types hold every code exactly.
 template <class Narrow, class Half>
 u32 decoded(u32 codes, int bit) {
-  if constexpr (Narrow::kExponentBits) {
+  if constexpr (Narrow::kExponentBits == 4) {
+    return decoded_e4m3<Half>(codes, bit);
+  } else if constexpr (Narrow::kExponentBits) {
     return decoded_floats<Narrow, Half>(codes << (16 - Narrow::kBits - bit));
   } else {
     return decoded_integers<Narrow, Half>(codes >> bit);

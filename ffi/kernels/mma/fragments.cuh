@@ -1,8 +1,8 @@
 // Brings one step of k from a stage into a warp's registers.
 #pragma once
 
+#include "loops/widening_reader.cuh"
 #include "mma/geometry.cuh"
-#include "mma/widening_reader.cuh"
 
 namespace jax_gemm {
 

@@ -45,12 +45,6 @@ inline void tf32_mma(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// The tensor cores would truncate.
-inline u32 rounded_to_tf32(u32 bits) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  return bits;
-}
-
 // sm_80 has only the form for 8 rows, which later cards run at half their rate.
 template <bool kEightRows>
 void float64_mma(double (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {

@@ -17,8 +17,8 @@ class WarpSums {
 
   void add(Fragments<Config>& step) {
     if constexpr (kSame<typename Config::In, float>) {
-      round(step.a[0]);
-      round(step.b[0]);
+      round_to_tf32(step.a[0]);
+      round_to_tf32(step.b[0]);
     }
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) {
@@ -31,14 +31,6 @@ class WarpSums {
   }
 
  private:
-  template <int kFragments>
-  static void round(u32 (&fragments)[kFragments][4]) {
-#pragma unroll
-    for (int at = 0; at < 4 * kFragments; ++at) {
-      fragments[at / 4][at % 4] = rounded_to_tf32(fragments[at / 4][at % 4]);
-    }
-  }
-
   // Every other slab runs backwards, and so starts on the registers of b that were just read.
   static void issue(SlabSums& sums, const Fragments<Config>& step, int slab, int a_part,
                     int b_part) {

@@ -40,11 +40,6 @@ def has_whole_pieces(problem: Problem, buffer: Buffer) -> bool:
     return not is_alone or along.size * problem.element_bytes(buffer) % CHUNK_BYTES == 0
 
 
-def result_alignment(problem: Problem) -> int:
-    """The elements that every row of the result starts and ends on a multiple of."""
-    return math.gcd(CHUNK_BYTES, problem.n.size, *(axis.c for axis in (problem.m, *problem.batch)))
-
-
 def operand_words(problem: Problem, buffer: Buffer) -> tuple[int, ...]:
     """As OperandLayout has them."""
     pitch = _along_and_across(problem, buffer)[1].stride(buffer)

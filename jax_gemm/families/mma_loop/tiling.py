@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jax_gemm.families.mma_loop import layout
 from jax_gemm.families.parts import tile_grid, widening
 from jax_gemm.families.parts.occupancy import resident_blocks
-from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE, WARP_ROWS, TileGrid, soft_max
+from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE, STAGED_BYTES, TileGrid, soft_max
 from jax_gemm.model.device import Device
 from jax_gemm.model.elements import CHUNK_BYTES
 from jax_gemm.model.integers import ceil_div, round_up
@@ -48,7 +48,6 @@ CYCLES_A_SECOND = 1.7e9  # the clock that a card's rates are counted at
 
 _STEP_BYTES = 32
 _BANKS_BYTES = 128
-_STAGED_BYTES = WARP_ROWS * (128 + CHUNK_BYTES)  # a warp's scratch for its stores
 _MAX_STAGES = 4
 _MOST_REGISTERS = 256
 _LEAST_SPLIT_BYTES = 1024  # of k, in each part of a shared sum
@@ -90,7 +89,7 @@ class Tiling(TileGrid):
     parts: int = 1  # `split` cuts each operand into this many parts, and sums their products
     short_chains: bool = False  # the tensor cores sum one step, and ordinary adds the steps
     compensated: bool = False  # and those keep what they round off
-    warp_bytes: int = _STAGED_BYTES  # each warp's scratch
+    warp_bytes: int = STAGED_BYTES  # each warp's scratch
     cluster_m = cluster_n = 1
 
     def __str__(self) -> str:
@@ -154,12 +153,10 @@ class Tiling(TileGrid):
 
     @functools.cached_property
     def _stage_bytes(self) -> int:
-        panels = self.parts * (self.tile_m * self.depth_bytes + self.tile_n * self._b_depth_bytes)
-        if not (narrow := self.problem.b.narrow):
-            return panels
-        sharing = math.gcd(narrow.group, self._depth if narrow.groups_k else self.width)
-        factors = narrow.factors * self.tile_n * self._depth // sharing
-        return panels + round_up(factors * narrow.factor_bytes, _BANKS_BYTES)
+        if not self.problem.b.narrow:
+            return self.parts * (self.tile_m + self.tile_n) * self.depth_bytes
+        of_b = widening.stage_bytes(self.problem, self.width, self._depth)
+        return round_up(self.tile_m * self.depth_bytes + of_b, _BANKS_BYTES)
 
     def _shared_bytes(self, stages: int) -> int:
         """The last stage is also the epilogue's scratch."""
@@ -230,7 +227,7 @@ class Tiling(TileGrid):
         in_flight = 1 if min(self._alignments) < 4 else self.stages - 1
         k_block = soft_max(k_block, _MEMORY_LATENCY_CYCLES / (in_flight * together), power=4)
 
-        piece = min(layout.result_alignment(problem) * problem.element_bytes("c"), CHUNK_BYTES)
+        piece = min(tile_grid.result_alignment(problem) * problem.element_bytes("c"), CHUNK_BYTES)
         storing = (4 + 8 * problem.element_bytes("c") / piece) * len(problem.result_dtypes)
         each_element = storing * (1 + problem.gram) + (
             problem.epilogue.cost if problem.epilogue else 0

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 
 from jax_gemm.families.parts import arguments, estimates, partial_sums
 from jax_gemm.families.parts.estimates import Work
-from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES, innermost_first
+from jax_gemm.families.parts.source import Fields
+from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES, innermost_first, result_alignment
 from jax_gemm.model.device import Device
-from jax_gemm.model.elements import STORED
+from jax_gemm.model.elements import CHUNK_BYTES, STORED
 from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.plan import Argument, Launch, Passes, Repack, Words
 from jax_gemm.model.problem import Feature, Problem
@@ -58,6 +59,12 @@ def epilogue_traffic(problem: Problem) -> list[Work]:
     # Further results are stored while the next tile is multiplied.
     stored = estimates.further_result_bytes(problem)
     return [Work("epilogue", {"bytes": 0.75 * (further - stored) + 0.25 * stored})]
+
+
+def staged_store_config(problem: Problem) -> Fields:
+    alignment = result_alignment(problem)
+    is_aligned = alignment * problem.element_bytes("c") >= CHUNK_BYTES
+    return {"kResultAlignment": alignment, "kAlignedRows": is_aligned}
 
 
 def result_arguments(problem: Problem, target: int) -> tuple[Argument, ...]:

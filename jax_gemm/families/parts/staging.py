@@ -59,7 +59,7 @@ def stage(
 
 def _oriented(problem: Problem) -> Problem:
     """A lone narrow operand is b, even if the result must then be transposed."""
-    if bool(problem.a.narrow) == bool(problem.b.narrow):
+    if not problem.widens_codes:
         return problem.with_row_major_result()
     return problem if problem.b.narrow else problem.transposed()
 

@@ -6,13 +6,14 @@ import functools
 import math
 
 from jax_gemm.families.parts import partial_sums
-from jax_gemm.model.elements import is_exact
+from jax_gemm.model.elements import CHUNK_BYTES, is_exact
 from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.plan import Words
 from jax_gemm.model.problem import Axis, Problem
 
 MAX_BATCH_AXES = 3
 WARP_ROWS = 16
+STAGED_BYTES = WARP_ROWS * (128 + CHUNK_BYTES)  # a warp's scratch in staged_store.cuh
 LONG_EPILOGUE = 64  # one that costs more is slow to compile, as it is unrolled for each sum
 
 
@@ -90,6 +91,11 @@ class TileGrid(abc.ABC):
 
 def innermost_first(of_batch_axes: list[int], absent: int) -> list[int]:
     return [*of_batch_axes[::-1], *[absent] * (MAX_BATCH_AXES - len(of_batch_axes))]
+
+
+def result_alignment(problem: Problem) -> int:
+    """The elements that every row of the result starts and ends on a multiple of."""
+    return math.gcd(CHUNK_BYTES, problem.n.size, *(axis.c for axis in (problem.m, *problem.batch)))
 
 
 def may_share_sums(problem: Problem) -> bool:

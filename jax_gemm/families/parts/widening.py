@@ -19,18 +19,34 @@ def refusal(problem: Problem) -> str | None:
         return "it widens only the weights of a ragged or gated product"
     if 1 in (problem.k_size, *(problem.outer(x).size for x in BUFFERS if problem.narrow(x))):
         return "it takes no vector of codes"
-    if problem.dtype == "float16" and any(_pads_with_weights(problem, x) for x in BUFFERS):
+    if problem.widens_codes and problem.dtype == "float32":
+        if problem.highest:
+            return "it multiplies float32 as TF32, which this precision forbids"
+        if 1 in (problem.m.size, problem.n.size):
+            return "it would multiply a vector as TF32, which XLA never does"
+    if padding_may_overflow(problem) and problem.k_size % _DEEPEST_BLOCK:
         return "the codes that pad its last block, less a zero point, could overflow float16"
     if len(problem.batch) > MAX_BATCH_AXES:
         return f"it takes codes only in a batch of at most {MAX_BATCH_AXES} axes"
     return None
 
 
-def _pads_with_weights(problem: Problem, buffer: Buffer) -> bool:
+def padding_may_overflow(problem: Problem) -> bool:
     """Past the end of K, a group's scales are zeros, but those of the whole axis are not."""
-    narrow = problem.narrow(buffer)
-    has_one_group = narrow and narrow.factors > 1 and narrow.groups_k and not narrow.group
-    return bool(has_one_group and problem.k_size % _DEEPEST_BLOCK)
+    sides = filter(None, (problem.a.narrow, problem.b.narrow))
+    has_one_group = any(x.factors > 1 and x.groups_k and not x.group for x in sides)
+    return has_one_group and problem.dtype == "float16"
+
+
+def stage_bytes(problem: Problem, width: int, depth: int) -> int:
+    """Of the codes and factors of b and any gate, as StagePanels has them."""
+    narrow = problem.b.narrow
+    assert narrow is not None
+    weights = (1 + problem.is_gated) * width * depth
+    sharing = math.gcd(narrow.group, depth if narrow.groups_k else width)
+    return (
+        weights * narrow.code.bits // 8 + narrow.factors * weights // sharing * narrow.factor_bytes
+    )
 
 
 def config(problem: Problem) -> Fields:

@@ -14,8 +14,13 @@ _PTX_TYPES = {
 }
 
 
-def wgmma_struct(dtypes: Sequence[str], columns: int, a_k_major: bool, b_k_major: bool) -> str:
-    """`struct TileWgmma`, whose `issue` adds 32 bytes of k to 64 x `columns` 32-bit sums."""
+def wgmma_struct(
+    dtypes: Sequence[str], columns: int, a_k_major: bool | None, b_k_major: bool
+) -> str:
+    """`struct TileWgmma`, whose `issue` adds 32 bytes of k to 64 x `columns` 32-bit sums.
+
+    If `a_k_major` is None, a comes from registers.
+    """
     count = columns // 2
     kind, b_kind = (_PTX_TYPES[dtype] for dtype in dtypes)
     if kind.endswith("8"):  # without .satfinite these sums wrap around
@@ -26,16 +31,24 @@ def wgmma_struct(dtypes: Sequence[str], columns: int, a_k_major: bool, b_k_major
         sum_type, constraint, shape, modifiers = "float", "f", "k8.f32", ", 1, 1"
     else:
         sum_type, constraint, shape = "float", "f", "k16.f32"
-        modifiers = f", 1, 1, {int(not a_k_major)}, {int(not b_k_major)}"
+        transposed = (not x for x in (a_k_major, b_k_major) if x is not None)
+        modifiers = ", 1, 1" + "".join(f", {x:d}" for x in transposed)
     registers = ", ".join(f"%{index}" for index in range(count))
     sums = ", ".join(f'"+{constraint}"(sums[{index}])' for index in range(count))
+    parameter, a, words = "u64 a", f"%{count + 2}", '"l"(a)'
+    if a_k_major is None:
+        parameter, a = (
+            "const u32 (&a)[4]",
+            "{" + ", ".join(f"%{count + x}" for x in range(2, 6)) + "}",
+        )
+        words = ", ".join(f'"r"(a[{index}])' for index in range(4))
     return f"""struct TileWgmma {{
   using Sum = {sum_type};
-  static void issue(Sum (&sums)[{count}], u64 a, u64 b, bool accumulate) {{
+  static void issue(Sum (&sums)[{count}], {parameter}, u64 b, bool accumulate) {{
     asm volatile(
-        "{{ .reg .pred p; setp.ne.u32 p, %{count + 2}, 0;"
+        "{{ .reg .pred p; setp.ne.u32 p, %{count + 1}, 0;"
         "wgmma.mma_async.sync.aligned.m64n{columns}{shape}.{kind}.{b_kind} {{{registers}}},"
-        "%{count}, %{count + 1}, p{modifiers}; }}"
-        : {sums} : "l"(a), "l"(b), "r"(u32{{accumulate}}));
+        "{a}, %{count}, p{modifiers}; }}"
+        : {sums} : "l"(b), "r"(u32{{accumulate}}), {words});
   }}
 }};"""

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from jax_gemm.families.parts import staging
 from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES
-from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.plan import Repack, TensorMap
 from jax_gemm.model.problem import Axis, Buffer, Problem
 
 BOX_SIDE = 64
+SWIZZLE_BYTES = 128
+WIDENED_DEPTH_BYTES = 256  # of k in a stage, so that lines of codes along k are not too short
 _ALIGNMENT_BYTES = 16
-_SWIZZLE_BYTES = 128
 
 
 def matrix_axes(problem: Problem, buffer: Buffer) -> tuple[Axis, Axis]:
@@ -21,8 +21,12 @@ def matrix_axes(problem: Problem, buffer: Buffer) -> tuple[Axis, Axis]:
 
 
 def is_k_major(problem: Problem, buffer: Buffer) -> bool:
-    """wgmma takes all but 16-bit floats only K-major."""
-    return problem.element_bytes("a") != 2 or staging.lies_k_major(problem, buffer)
+    return _needs_k_major(problem, buffer) or staging.lies_k_major(problem, buffer)
+
+
+def _needs_k_major(problem: Problem, buffer: Buffer) -> bool:
+    """wgmma transposes only square boxes of 16-bit floats. Widened codes may lie either way."""
+    return buffer == "a" if problem.widens_codes else problem.element_bytes("a") != 2
 
 
 def is_mappable(problem: Problem, buffer: Buffer) -> bool:
@@ -33,21 +37,18 @@ def is_mappable(problem: Problem, buffer: Buffer) -> bool:
     )
 
 
+def lines(problem: Problem, buffer: Buffer) -> tuple[int, list[tuple[int, int]]]:
+    """The length of a buffer's lines, and the size and stride of each further axis, in order."""
+    contiguous, other = matrix_axes(problem, buffer)
+    return contiguous.size, [(x.size, x.stride(buffer)) for x in (other, *reversed(problem.batch))]
+
+
 def tensor_map(problem: Problem, buffer: Buffer, box_lines: int) -> TensorMap:
     """A tensor map whose boxes are `box_lines` lines, each as long as the 128-byte swizzle."""
     size, position = problem.element_bytes(buffer), problem.position(buffer)
-    contiguous, other = matrix_axes(problem, buffer)
-    outer = [(axis.size, axis.stride(buffer)) for axis in (other, *reversed(problem.batch))]
-    length = _SWIZZLE_BYTES // size
-    if problem.narrow(buffer) and not problem.multiplies_codes:  # as bytes, to be widened
-        each = 8 // problem.stored_bits(buffer)
-        outer = [(count, stride // each) for count, stride in outer]
-        return plain_map(
-            position, 1, ceil_div(contiguous.size, each), outer, (length // each, box_lines)
-        )
-    plain = plain_map(position, size, contiguous.size, outer, (length, box_lines))
+    plain = plain_map(position, size, *lines(problem, buffer), (SWIZZLE_BYTES // size, box_lines))
     rounds = buffer != "c" and size == 4  # wgmma would truncate float32 to TF32
-    return plain._replace(swizzle_bytes=_SWIZZLE_BYTES, rounds_to_tf32=rounds)
+    return plain._replace(swizzle_bytes=SWIZZLE_BYTES, rounds_to_tf32=rounds)
 
 
 def plain_map(
@@ -62,11 +63,11 @@ def plain_map(
     return TensorMap(position, size, 0, sizes, strides, (*box, *[1] * MAX_BATCH_AXES))
 
 
-def window_map(problem: Problem, buffer: Buffer, lines: int) -> TensorMap:
-    """A map of any `lines` neighbouring lines, the first of which is its batch coordinate."""
-    whole = tensor_map(problem, buffer, lines)
+def window_map(problem: Problem, buffer: Buffer, height: int) -> TensorMap:
+    """A map of any `height` neighbouring lines, the first of which is its batch coordinate."""
+    whole = tensor_map(problem, buffer, height)
     (length, count, _, *others), (one, pitch, _, *unused) = whole.sizes, whole.strides
-    sizes = (length, lines, count - lines + 1, *others)
+    sizes = (length, height, count - height + 1, *others)
     return whole._replace(sizes=sizes, strides=(one, pitch, pitch, *unused))
 
 
@@ -81,8 +82,8 @@ def has_aligned_result(problem: Problem) -> bool:
 
 
 def _must_be_k_major(problem: Problem, buffer: Buffer) -> bool | None:
-    """As `staging.stage` asks. wgmma transposes only 16-bit floats."""
-    return staging.ragged_orientation(problem, buffer) if problem.element_bytes("a") == 2 else True
+    """As `staging.stage` asks."""
+    return _needs_k_major(problem, buffer) or staging.ragged_orientation(problem, buffer)
 
 
 def _is_usable(problem: Problem, buffer: Buffer) -> bool:

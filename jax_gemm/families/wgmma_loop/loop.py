@@ -7,6 +7,7 @@ from jax_gemm.families.parts.source import Fields
 from jax_gemm.families.wgmma_loop import layout
 from jax_gemm.families.wgmma_loop.instruction import wgmma_struct
 from jax_gemm.families.wgmma_loop.tiling import Tiling
+from jax_gemm.families.wgmma_loop.widening_tiling import WideningTiling
 from jax_gemm.model.device import Device
 from jax_gemm.model.plan import Argument, Kernel, Launch
 from jax_gemm.model.problem import Buffer
@@ -33,6 +34,7 @@ def config(tiling: Tiling) -> Fields:
     return {
         "kTileM": tiling.tile_m,
         "kTileN": tiling.tile_n,
+        "kDepthBytes": tiling.depth_bytes,
         "kPingPong": tiling.ping_pong,
         "kParts": tiling.parts,
         "kPartialSums": tiling.splits > 1,
@@ -48,11 +50,14 @@ def config(tiling: Tiling) -> Fields:
         "Wgmma": "TileWgmma",
         **widening.config(problem),
         **({"In": "u8", "kScalesByBox": tiling.scales_by_box} if problem.multiplies_codes else {}),
+        **({"kStepsARound": tiling.steps_a_round} if isinstance(tiling, WideningTiling) else {}),
     }
 
 
 def preamble(tiling: Tiling) -> str:
     problem = tiling.problem
+    if problem.widens_codes:
+        return wgmma_struct([problem.dtype] * 2, tiling.tile_m, None, True)
     majors = layout.is_k_major(problem, "a"), layout.is_k_major(problem, "b")
     codes = [x.narrow.dtype for x in (problem.a, problem.b) if x.narrow]
     dtypes = codes if problem.multiplies_codes else [problem.dtype] * 2

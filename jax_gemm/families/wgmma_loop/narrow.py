@@ -1,15 +1,15 @@
 """Narrow operands on the Hopper main loop: which it takes, and the boxes that they add to a stage.
 
-A lone one is widened into shared memory. Two have their codes multiplied, and the sums scaled.
+A lone one is widened in registers. Two have their codes multiplied, and the sums scaled.
 """
 
-import math
 from collections.abc import Iterator
 
 from jax_gemm.families.parts import widening
-from jax_gemm.families.wgmma_loop.layout import BOX_SIDE, plain_map
-from jax_gemm.model.elements import FP8_RESULTS, HALF_FLOATS
-from jax_gemm.model.integers import ceil_div
+from jax_gemm.families.wgmma_loop import layout
+from jax_gemm.families.wgmma_loop.layout import BOX_SIDE, WIDENED_DEPTH_BYTES
+from jax_gemm.model.elements import FP8_RESULTS
+from jax_gemm.model.integers import ceil_div, round_up
 from jax_gemm.model.narrow import Narrow
 from jax_gemm.model.plan import TensorMap
 from jax_gemm.model.problem import Buffer, Problem
@@ -32,13 +32,7 @@ _KEEPING_THE_ERROR = {
 
 def refusal(problem: Problem) -> str | None:
     sides = [x.narrow for x in (problem.a, problem.b) if x.narrow]
-    if problem.multiplies_codes:
-        cause = _pair_refusal(problem, sides)
-    elif problem.dtype not in HALF_FLOATS:
-        cause = "it widens codes only to 16 bits"
-    else:
-        fits = sides[0].group % BOX_SIDE == 0 or BOX_SIDE % sides[0].group == 0
-        cause = None if fits else f"its groups must divide {BOX_SIDE}, or be a multiple of that"
+    cause = _pair_refusal(problem, sides) if problem.multiplies_codes else None
     return cause or widening.refusal(problem)
 
 
@@ -61,25 +55,28 @@ def _is_rounded_coarsely(problem: Problem) -> bool:
     return set(problem.result_dtypes) <= _COARSE_RESULTS and (are_rounded_first or is_only_scaled)
 
 
-def _factor_lines(narrow: Narrow) -> int:
-    """In one box."""
-    return BOX_SIDE // math.gcd(narrow.group, BOX_SIDE)
+def scale_bytes(problem: Problem, tile_m: int, tile_n: int) -> int:
+    """As ScaleBoxes has them."""
+    scales = (tile_m + BOX_SIDE * problem.groups_rows, round_up(tile_n, BOX_SIDE))
+    sides = zip((problem.a.narrow, problem.b.narrow), scales, strict=True)
+    return sum(x.factors * x.factor_bytes * count for x, count in sides if x)
 
 
-def _factor_box_bytes(narrow: Narrow | None) -> int:
-    return narrow.factors * _factor_lines(narrow) * BOX_SIDE * narrow.factor_bytes if narrow else 0
+def widened_maps(problem: Problem, tile_m: int, width: int) -> list[TensorMap]:
+    """Of a, and of the codes of b as bytes."""
+    each, depth = 8 // problem.stored_bits("b"), WIDENED_DEPTH_BYTES // problem.element_bytes("a")
+    along, across = (depth, width) if layout.is_k_major(problem, "b") else (width, depth)
+    pitch = min(along // each, layout.SWIZZLE_BYTES)
+    length, outer = layout.lines(problem, "b")
+    outer = [(count, stride // each) for count, stride in outer]
+    codes = layout.plain_map(
+        problem.position("b"), 1, ceil_div(length, each), outer, (pitch, across)
+    )
+    return [layout.tensor_map(problem, "a", tile_m), codes._replace(swizzle_bytes=pitch)]
 
 
-def stage_bytes(problem: Problem, tile_m: int, tile_n: int) -> int:
-    """As NarrowBoxes has them."""
-    of_b = _factor_box_bytes(problem.b.narrow)
-    if not problem.multiplies_codes:
-        of_b += BOX_SIDE**2 * problem.stored_bits("b") // 8
-    a_boxes = tile_m // BOX_SIDE + problem.groups_rows
-    return a_boxes * _factor_box_bytes(problem.a.narrow) + ceil_div(tile_n, BOX_SIDE) * of_b
-
-
-def factor_maps(problem: Problem) -> Iterator[TensorMap]:
+def factor_maps(problem: Problem, width: int) -> Iterator[TensorMap]:
+    """Each box is a part of one line."""
     call = problem.signature
     sides: dict[Buffer, tuple[int, ...]] = {
         "a": call.a_factors,
@@ -89,5 +86,9 @@ def factor_maps(problem: Problem) -> Iterator[TensorMap]:
         if narrow := problem.narrow(buffer):
             lines, pitch, strides = widening.factor_matrices(problem, buffer)
             batch = [(axis.size, x) for axis, x in zip(problem.batch, strides, strict=True)]
-            outer, box = [(lines, pitch), *reversed(batch)], (BOX_SIDE, _factor_lines(narrow))
-            yield from (plain_map(x, narrow.factor_bytes, pitch, outer, box) for x in positions)
+            widened = (
+                width if narrow.groups_k else WIDENED_DEPTH_BYTES // problem.element_bytes("a")
+            )
+            box = BOX_SIDE if problem.multiplies_codes else widened, 1
+            outer, size = [(lines, pitch), *reversed(batch)], narrow.factor_bytes
+            yield from (layout.plain_map(x, size, pitch, outer, box) for x in positions)

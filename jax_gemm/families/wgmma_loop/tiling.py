@@ -1,12 +1,11 @@
-"""Lists the tilings of the Hopper main loop, scores them, and derives the rest from the best."""
+"""The tilings of the Hopper main loop: what follows from each, and its score."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from jax_gemm.families.parts import tile_grid, widening
+from jax_gemm.families.parts import tile_grid
 from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE, WARP_ROWS, TileGrid, soft_max
 from jax_gemm.families.wgmma_loop import layout, narrow
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
@@ -39,12 +38,8 @@ _BLOCK_BYTES_PER_CYCLE = 24  # the most that one block's stages can draw from me
 _LAUNCH_CYCLES = 3400
 COOL_CYCLES = 300_000  # a longer kernel runs at the power limit
 _LEAST_SPLIT_BLOCKS = 8
-_ROUNDING = 1 + 1e-9  # by which a computed lower bound may be too high
 _INSTRUCTIONS_PER_CYCLE = 100  # over the threads of both consumers
 _FURTHER_LOAD_INSTRUCTIONS = 24  # the wait for each of an epilogue's whole operands but the first
-# These are counted from the kernels' source, and not fitted.
-_WIDENING_WARPS, _STRIPS_A_BOX, _CODES_A_LANE = 3, 4, 32
-_CYCLES_AN_INSTRUCTION = 2  # of a warp that has its scheduler almost to itself
 _CHAIN_LATENCY_CYCLES = 100
 
 
@@ -67,13 +62,12 @@ class _LineLayout(NamedTuple):
     length: int
     pitch: int
     is_k_major: bool
-    stored_share: float  # of the bytes that it is multiplied in
 
     def fetched(self, tile: int) -> float:
         """The cost, in lines, of loading a tile's K block. Straddling L2's lines costs more."""
         start = self.length if self.is_k_major else tile
         straddling = 1 - math.gcd(self.length, self.pitch, start) / self.length
-        return self.stored_share * round_up(tile, BOX_SIDE) * (1 + 1.5 * straddling**2)
+        return round_up(tile, BOX_SIDE) * (1 + 1.5 * straddling**2)
 
 
 @functools.lru_cache(maxsize=16)
@@ -83,7 +77,6 @@ def _line_layouts(problem: Problem) -> list[_LineLayout]:
             _LINE_BYTES // problem.element_bytes(x),
             layout.matrix_axes(problem, x)[1].stride(x),
             layout.is_k_major(problem, x),
-            problem.stored_bits(x) / (8 * problem.element_bytes(x)),
         )
         for x in BUFFERS[:2]
     ]
@@ -105,6 +98,8 @@ class Tiling(TileGrid):
     splits: int = 1
     warp_bytes: int | None = None  # each warp's scratch, for an epilogue that needs its own size
     depth_bytes = _LINE_BYTES
+    tiles: ClassVar[tuple[tuple[int, int, bool], ...]] = TILES
+    cluster_shapes: ClassVar[tuple[tuple[int, int], ...]] = CLUSTERS
 
     def __str__(self) -> str:
         turns = " in ping-pong" if self.ping_pong else ""
@@ -128,8 +123,6 @@ class Tiling(TileGrid):
         sums = self.tile_m * self.tile_n // (128 if self.ping_pong else 256)
         if problem.multiplies_codes:  # a stage's own sums take registers until the epilogue
             return sums <= self._most_sums and sums + self.tile_n // 2 <= 192
-        if problem.b.narrow and (self.width % BOX_SIDE or sums > 128):  # the producer has the rest
-            return False
         return sums <= self._most_sums
 
     @property
@@ -172,19 +165,28 @@ class Tiling(TileGrid):
         return ceil_div(self.cluster_tiles, ceil_div(self.cluster_tiles, most))
 
     @property
-    def _stage_bytes(self) -> int:
+    def _loaded_bytes(self) -> int:
         boxes = self.parts * ceil_div(self.tile_m + self.tile_n, BOX_SIDE)
-        if not (problem := self.problem).b.narrow:
-            return boxes * _BOX_BYTES + _BARRIER_BYTES
-        narrow_bytes = narrow.stage_bytes(problem, self.tile_m, self.tile_n)
-        barriers = _BARRIER_BYTES + (0 if problem.multiplies_codes else _BARRIER_BYTES // 2)
-        return boxes * _BOX_BYTES + round_up(narrow_bytes, _SWIZZLE_PERIOD_BYTES) + barriers
+        return boxes * _BOX_BYTES + narrow.scale_bytes(self.problem, self.tile_m, self.tile_n)
+
+    @property
+    def _stage_bytes(self) -> int:
+        return round_up(self._loaded_bytes, _SWIZZLE_PERIOD_BYTES) + _BARRIER_BYTES
+
+    @property
+    def stores_boxes(self) -> bool:
+        """Whether the copy engine stores the results."""
+        return self.aligned_result
+
+    @property
+    def _store_bytes(self) -> int:
+        """The scratch that a warp's stores need."""
+        unaligned = 8 * (512 + max(16, 8 * self.problem.element_bytes("c")))
+        return 2 * WARP_ROWS * _LINE_BYTES if self.aligned_result else unaligned
 
     @property
     def _scratch_bytes(self) -> int:
-        unaligned = 8 * (512 + max(16, 8 * self.problem.element_bytes("c")))
-        per_warp = 2 * WARP_ROWS * _LINE_BYTES if self.aligned_result else unaligned
-        return _CONSUMER_WARPS * (self.warp_bytes or per_warp) + _BARRIER_BYTES
+        return _CONSUMER_WARPS * (self.warp_bytes or self._store_bytes) + _BARRIER_BYTES
 
     @property
     def stages(self) -> int:
@@ -223,19 +225,15 @@ class Tiling(TileGrid):
 
     def _k_block_cycles(self, lines: float) -> float:
         overlapped = soft_max(self.multiplying_cycles, 2 * lines, power=4)
-        if self.problem.b.narrow:
-            overlapped = soft_max(overlapped, self._narrow_cycles, power=4)
+        if self.problem.multiplies_codes:
+            overlapped = soft_max(overlapped, self._scaling_cycles, power=4)
         return overlapped + 0.2 * (self.tile_m + round_up(self.tile_n, BOX_SIDE))
 
     @property
-    def _narrow_cycles(self) -> float:
-        """For one K block: the time to widen b, or for one consumer to multiply and then scale."""
-        problem, codes = self.problem, self.problem.b.narrow
+    def _scaling_cycles(self) -> float:
+        """For one K block of codes: the time for one consumer to multiply and then scale."""
+        codes = self.problem.b.narrow
         assert codes is not None
-        if not problem.multiplies_codes:
-            strips = ceil_div(self.tile_n // BOX_SIDE * _STRIPS_A_BOX, _WIDENING_WARPS)
-            each = 0.5 + widening.instructions(codes, problem.dtype)
-            return strips * _CODES_A_LANE * each * _CYCLES_AN_INSTRUCTION
         each = (1 if self.scales_by_box else 2.5) + (0 if codes.code.exponent_bits else 1)
         scaling = self.tile_m // BOX_SIDE * (_CHAIN_LATENCY_CYCLES + each * self.tile_n / 2)
         return (self.multiplying_cycles + scaling) / (1 if self.ping_pong else 2)
@@ -294,59 +292,3 @@ def _in_parts(problem: Problem, splits: int) -> tuple[Problem, bool]:
 @functools.lru_cache(maxsize=16)
 def _instructions(epilogue: Epilogue) -> int:
     return epilogue.cost + _FURTHER_LOAD_INSTRUCTIONS * max(0, epilogue.whole_loads - 1)
-
-
-def tiling_of(problem: Problem, device: Device, tiles: Tiles) -> Tiling:
-    if tiles.both_triangles:
-        problem = dataclasses.replace(problem, gram=False)
-    tiling = Tiling(problem, device, layout.has_aligned_result(problem), *tiles[:5])
-    tiling = (tiles.shares_sums and tiling.with_partial_sums()) or tiling
-    return dataclasses.replace(tiling, aligned_result=False) if tiles.plain_stores else tiling
-
-
-class _Option(NamedTuple):
-    """These sort by their cycles. In a tie, whole sums come first, and then the first listed."""
-
-    cycles: float
-    order: tuple[bool, int, int]
-    tiles: Tiles
-    tiling: Tiling
-
-
-def _unclustered(problem: Problem, device: Device) -> list[Tiling]:
-    aligned = layout.has_aligned_result(problem)
-    # Both triangles of a Gram product come out the same, and may take no longer than one.
-    posed = dict.fromkeys((problem, dataclasses.replace(problem, gram=False)))
-    return [Tiling(x, device, aligned, *tile, 1, 1) for x in posed for tile in TILES]
-
-
-def _options(problem: Problem, number: int, alone: Tiling) -> Iterator[_Option]:
-    """The legal configurations with the tile of `alone`, which has this number in the listing."""
-    tile, both_triangles = (alone.tile_m, alone.tile_n, alone.ping_pong), alone.problem != problem
-    is_widened = problem.b.narrow and not problem.multiplies_codes  # so no blocks can share b
-    for place, cluster in enumerate(CLUSTERS[bool(is_widened) :] if alone.is_legal else ()):
-        whole = Tiling(alone.problem, alone.device, alone.aligned_result, *tile, *cluster)
-        for shares_sums, tiling in ((False, whole), (True, whole.with_partial_sums())):
-            if tiling:
-                tiles = Tiles(*tile, *cluster, shares_sums, both_triangles)
-                yield _Option(tiling.cycles, (shares_sums, number, place), tiles, tiling)
-
-
-@functools.lru_cache(maxsize=16)
-def ranked(problem: Problem, device: Device) -> dict[Tiles, Tiling]:
-    """Each legal configuration with its tiling, the likely fastest first."""
-    listed = enumerate(_unclustered(problem, device))
-    options = (x for number, alone in listed for x in _options(problem, number, alone))
-    return {x.tiles: x.tiling for x in sorted(options)}
-
-
-@functools.lru_cache(maxsize=16)
-def fastest(problem: Problem, device: Device) -> tuple[Tiles, Tiling]:
-    """The first of `ranked`, found without scoring the tiles that are sure to be slower."""
-    listed = enumerate(_unclustered(problem, device))
-    scored: list[_Option] = []
-    for least, number, alone in sorted((x.least_cycles, number, x) for number, x in listed):
-        if scored and least > _ROUNDING * scored[0].cycles:
-            break
-        scored = sorted([*scored[:1], *_options(problem, number, alone)])
-    return scored[0].tiles, scored[0].tiling

@@ -1,16 +1,18 @@
 // Reads one step of a narrow b from a stage, and widens it into a warp's fragments.
 #pragma once
 
+#include "common/half_mma.cuh"
 #include "common/shared_memory.cuh"
+#include "loops/geometry.cuh"
 #include "loops/widening.cuh"
-#include "mma/geometry.cuh"
 
 namespace jax_gemm {
 
 // A lane takes two terms of a column at a time: neighbours, or for TF32 four apart.
 //
 // If b is contiguous along its columns, ldmatrix gives a lane a run of them, and each column of the
-// run goes to an instruction of its own. The sums are then out of order until `put_in_order`.
+// run goes to an instruction of its own. The sums are then out of order: `put_in_order`
+// or `column_of` mends that.
 template <class Config>
 class WideningReader {
   using Shape = Geometry<Config>;
@@ -21,29 +23,34 @@ class WideningReader {
 
   static constexpr bool kIsTf32 = kSame<typename Config::In, float>;
   static constexpr int kPairs = kIsTf32 ? 1 : 2, kStepDepth = 8 * kPairs;
-  static constexpr int kRun = Panel::kKMajor ? 1 : 16 / Narrow::kBits, kSpan = 8 * kRun;
 
  public:
-  // `first` is the warp's first column in the panel.
-  explicit WideningReader(int first) {
-    const int lane = lane_index(), column = first + lane / 4 * kRun;
+  static constexpr int kColumns = Shape::kProducts * Shape::kWidth;
+  static constexpr int kRun = Panel::kKMajor ? 1 : 16 / Narrow::kBits, kSpan = 8 * kRun;
+
+  // `first` is the warp's first column in the tile.
+  explicit WideningReader(int first) : first_(first) {
+    const int lane = lane_index(), column = first + column_of(0) % Shape::kWidth;
     const int k = kIsTf32 ? lane % 4 : lane % 4 * 2;
     if constexpr (Panel::kKMajor) {
       own_codes_ = Panel::offset(column, kIsTf32 && Narrow::kBits == 4 ? 0 : Panel::bytes_of(k));
     } else {
       const int line = kIsTf32 ? lane % 8 / 2 + lane % 2 * 4 : lane % 16;
-      own_codes_ = Panel::offset(line, Panel::bytes_of(first));
+      own_codes_ = first / Panel::kOuter * Panel::kBytes +
+                   Panel::offset(line, Panel::bytes_of(first % Panel::kOuter / kSpan * kSpan));
     }
-    own_factors_ = FactorPanel::offset(column, FactorPanel::kGroupsK ? 0 : k);
+    own_factors_ = FactorPanel::offset(column, FactorPanel::kGroupsK ? 0 : k) +
+                   takes_second() * FactorPanel::kBytes;
   }
 
   // A block's steps must be read in turn, as later ones reuse the factors of earlier ones.
-  void read(u32 (&words)[kWarpColumns / 16][4], u32 stage, int step) {
+  void read(u32 (&words)[kColumns / 16][4], u32 stage, int step) {
 #pragma unroll
-    for (int first = 0; first < kWarpColumns; first += kSpan) {
+    for (int first = 0; first < kColumns; first += kSpan) {
       const int product = first / Shape::kWidth, column = first % Shape::kWidth;
       u32 codes[kPairs];
-      read_codes(codes, stage + Shape::kBStart + product * Panel::kBytes, column, step);
+      read_codes(codes, stage + Shape::kBStart + product * Shape::kBBytes, column, step);
+      if constexpr (kHalvesSpans) take_second(codes, stage, step);
       if constexpr (Narrow::kFactors > 0) read_factors(stage, first, step * kStepDepth);
 #pragma unroll
       for (int at = 0; at < kRun * kPairs; ++at) {
@@ -61,13 +68,19 @@ class WideningReader {
     }
   }
 
+  // Among the warp's kColumns, the one that this lane gives to a fragment.
+  int column_of(int fragment) const {
+    const u32 run = lane_index() / 4 ^ (kHalvesSpans ? first_ % kSpan / kRun : 0);
+    return fragment / kRun * kSpan + run * kRun + fragment % kRun;
+  }
+
   // Of each span, the four lanes of a row hold two runs each, and want two of every eight columns.
   static void put_in_order(typename Shape::SlabSums& sums) {
     if constexpr (kRun > 1) {
       const int lane = lane_index() % 4;
       typename Shape::SlabSums ordered;
 #pragma unroll
-      for (int at = 0; at < kWarpColumns / 2; ++at) {
+      for (int at = 0; at < kColumns / 2; ++at) {
         const int span = at / (4 * kRun), fragment = at / 4 % kRun, half = at / 2 % 2;
         const int holder = (4 * fragment + lane) / kRun;
 #pragma unroll
@@ -79,11 +92,27 @@ class WideningReader {
         }
       }
 #pragma unroll
-      for (int at = 0; at < kWarpColumns / 2; ++at) sums[at] = ordered[at];
+      for (int at = 0; at < kColumns / 2; ++at) sums[at] = ordered[at];
     }
   }
 
  private:
+  // A gated warp that is narrower than a span takes half of one from each b. The lanes that hold
+  // the other half, which is a neighbouring warp's, take the second b.
+  static constexpr bool kHalvesSpans = Shape::kWidth < kSpan;
+
+  bool takes_second() const { return kHalvesSpans && column_of(0) >= Shape::kWidth; }
+
+  void take_second(u32 (&codes)[kPairs], u32 stage, int step) const {
+    u32 second[kPairs];
+    read_codes(second, stage + Shape::kBStart + Shape::kBBytes, 0, step);
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const u32 fetched = __shfl_xor_sync(~0u, second[pair], 16);
+      if (takes_second()) codes[pair] = fetched;
+    }
+  }
+
   // Each word has the two terms' codes at the start of its halves.
   void read_codes(u32 (&codes)[kPairs], u32 panel, int column, int step) const {
     const auto at = [&](int k) {
@@ -130,8 +159,8 @@ class WideningReader {
     }
   }
 
-  u32 own_codes_, own_factors_;
-  Factors<Narrow> factors_[FactorPanel::kGroupsK ? kWarpColumns / 8 : kPairs] = {};
+  u32 first_, own_codes_, own_factors_;
+  Factors<Narrow> factors_[FactorPanel::kGroupsK ? kColumns / 8 : kPairs] = {};
 };
 
 }  // namespace jax_gemm

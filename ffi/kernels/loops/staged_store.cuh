@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/shared_memory.cuh"
-#include "mma/geometry.cuh"
+#include "loops/geometry.cuh"
 
 namespace jax_gemm {
 
@@ -24,7 +24,8 @@ class StagedStore {
   __forceinline__ void store(const Tile& tile, int row, const Values& values, u8* scratch) {
     using Out = typename Values::Out;
     constexpr int kColumns = least(kLineBytes / sizeof(Out), kWidth);
-    constexpr int kPerPiece = least(kChunkBytes / sizeof(Out), Config::kResultAlignment);
+    constexpr int kPerPiece =
+        least(least(kChunkBytes / sizeof(Out), kColumns / 2), Config::kResultAlignment);
     constexpr int kRowLanes = least(kColumns / kPerPiece, 32), kRowsARound = 32 / kRowLanes;
     using Piece = Vector<Out, kPerPiece>;
 
