@@ -60,6 +60,7 @@ _INSTRUCTIONS_PER_CYCLE = 100
 _WARPS_TO_FILL = 8  # with fewer, the tensor cores wait
 _IDLE_WARPS_COST = 0.3  # the share that is added as their number falls to none
 _UNHIDDEN_MOVING = 0.4  # the share of the loads' time that the products do not hide
+_SHORT_WARPS_COST = 1.02  # so that they lose a near tie: timed, they do worse than their loads say
 _BARRIER_CYCLES = 60
 _MEMORY_LATENCY_CYCLES = 900
 
@@ -140,6 +141,7 @@ class Tiling(TileGrid):
         holds_more = problem.dtype == "float32" and self.depth_bytes > DEPTHS[0]
         if narrow := problem.b.narrow:  # its factors take registers
             has_many = narrow.factors * narrow.factor_bytes > 2 or problem.is_gated
+            has_many |= bool(narrow.code.exponent_bits and 0 < narrow.group < self._depth)
             holds_more |= has_many or self.depth_bytes > NARROW_DEPTHS[0]
         return 32 if is_long or holds_more or has_narrow_copies or self.short_chains else 64
 
@@ -224,6 +226,7 @@ class Tiling(TileGrid):
         k_block = (
             self._k_block_cycles * (1 + _IDLE_WARPS_COST * idle_warps) + _BARRIER_CYCLES / together
         )
+        k_block *= _SHORT_WARPS_COST if self.warp_m < self._most_warp_rows else 1
         in_flight = 1 if min(self._alignments) < 4 else self.stages - 1
         k_block = soft_max(k_block, _MEMORY_LATENCY_CYCLES / (in_flight * together), power=4)
 
