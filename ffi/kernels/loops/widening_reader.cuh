@@ -11,8 +11,8 @@ namespace jax_gemm {
 // A lane takes two terms of a column at a time: neighbours, or for TF32 four apart.
 //
 // If b is contiguous along its columns, ldmatrix gives a lane a run of them, and each column of the
-// run goes to an instruction of its own. The sums are then out of order: `put_in_order`
-// or `column_of` mends that.
+// run goes to an instruction of its own. The sums are then out of order, as `column_of` tells.
+// The mma loop mends that with `put_in_order`.
 template <class Config>
 class WideningReader {
   using Shape = Geometry<Config>;
