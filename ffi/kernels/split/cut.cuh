@@ -36,6 +36,7 @@ class Cutter : LineTeam<Shape> {
   using Team::kCellLines;
   using Team::kCellStep;
   using Part = Config::Part;
+  static constexpr int kChunkEntries = kChunkBytes / sizeof(Part);
 
  public:
   Cutter(const CutBuffers& buffers, const CutLayout& layout, u32 block)
@@ -43,7 +44,7 @@ class Cutter : LineTeam<Shape> {
     const u32 team = block / Shape::kShare, teams = layout.teams;
     matrix_ = team / teams;
     line_ = team % teams * Team::kBlockLines + Team::first_line();
-    if (matrix_ >= layout.matrices) line_ = layout.lines;  // a block that only fills a cluster
+    if (matrix_ >= layout.matrices) line_ = padded(layout.lines);  // it only fills a cluster
   }
 
   void run() {
@@ -79,6 +80,8 @@ class Cutter : LineTeam<Shape> {
   }
 
  private:
+  static int padded(int entries) { return (entries + kChunkEntries - 1) & -kChunkEntries; }
+
   i64 offset(int line, int depth) const {
     constexpr int kLines = Shape::kComplex ? 2 : 1;
     return line / kLines * layout_.line_stride + line % kLines + depth * layout_.depth_stride;
@@ -134,10 +137,13 @@ class Cutter : LineTeam<Shape> {
     }
   }
 
-  // Four entries at a time, which the pitch has room for even at an edge.
+  // Four entries at a time. Zeros fill the last chunk of a row, which the mma loop reads whole.
   void store(int round) {
     constexpr int kRuns = kCellFloats / 4;
-    const int first = opaque(Team::first_depth(round)), left = depth_left(first);
+    const int lines = Shape::kKMajor ? layout_.lines : padded(layout_.lines);
+    const int depth = Shape::kKMajor ? padded(layout_.depth) : layout_.depth;
+    const int first = opaque(Team::first_depth(round));
+    const int left = opaque(line_) < lines ? depth - first : 0;
     u16* cell = buffers_.parts + opaque(matrix_) * layout_.matrix_stride +
                 parts_offset(opaque(line_), first);
 #pragma unroll

@@ -57,8 +57,7 @@ def launch(problem: Problem, tiling: Tiling, slow: bool) -> Launch:
         **loop.config(tiling),
         **product.config(problem, slow),
         **{"kAKMajor": a.k_major, "kBKMajor": b.k_major},
-        "ALines": loop.lines(CHUNK_BYTES, a.has_whole_chunks),
-        "BLines": loop.lines(CHUNK_BYTES, b.has_whole_chunks),
+        **dict.fromkeys(("ALines", "BLines"), loop.lines(CHUNK_BYTES, has_whole_pieces=True)),
     }
     operands = (
         Pointers((a.positions[0], b.positions[0], None)),

@@ -128,11 +128,6 @@ class CutOperand:
         box = (box_side, box_side, 1, 1, 1)
         return TensorMap(self.positions[0], _PART_BYTES, 128, sizes, strides, box)
 
-    @property
-    def has_whole_chunks(self) -> bool:
-        """Otherwise a line's last chunk ends in rubbish."""
-        return self._extents[0] * _PART_BYTES % CHUNK_BYTES == 0
-
     def loader_words(self) -> tuple[int, ...]:
         """The same for the mma loop, as OperandLayout has them."""
         strides = (self.pitch, self._part_stride, self._matrix_stride, 0, 0)
