@@ -100,7 +100,6 @@ DECODING = [
         small_sizes=(min(batch, 2), 2, 512, 256, 8),
         tolerance=0.1,  # bfloat16's roundings add up over the layers
         rivals=(Rival("XLA bf16", _widened_beforehand),),
-        implementation="native",
     )
     for batch in (1, 16)
 ]

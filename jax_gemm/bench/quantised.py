@@ -127,7 +127,6 @@ def _product(
         exact_rows=functools.partial(_exact_rows, function),
         operations=_operations,
         rivals=rivals,
-        implementation="native",
     )
 
 

@@ -13,6 +13,7 @@ from jax_gemm.families.wgmma_loop import loop as hopper_loop
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
 from jax_gemm.families.wgmma_loop.search import fastest, ranked, tiling_of
 from jax_gemm.families.wgmma_loop.tiling import COOL_CYCLES, Tiles, Tiling
+from jax_gemm.families.wgmma_loop.widening_tiling import WideningTiling
 from jax_gemm.model.device import Device
 from jax_gemm.model.elements import BYTE_TYPES, HALF_FLOATS
 from jax_gemm.model.plan import Launch, Plan, TensorMap
@@ -77,12 +78,14 @@ def _beside_xla(problem: Problem, device: Device) -> float | None:
     return pace * _best_tiling(problem, device).cycles / _best_tiling(plain, device).cycles
 
 
-def work(problem: Problem, device: Device) -> list[Work]:
-    staged, repacks = layout.stage(problem)
-    tiling = _best_tiling(problem, device)
+def _main_work(staged: Problem, tiling: Tiling) -> Work:
+    if isinstance(tiling, WideningTiling):
+        return Work("hopper widening", {**tiling.loads, "bytes": estimates.moved_bytes(staged)})
     waves, is_odd = tiling.waves, not tiling.aligned_result
-    run = problem.pairs / problem.batch_size
+    run = staged.pairs / staged.batch_size
     cycles = tiling.cycles + (run - 1) * waves * tiling.k_blocks * tiling.multiplying_cycles
+    if staged.multiplies_codes:
+        cycles *= narrow.pair_slowdown(staged)
     loads = {
         "cycles": cycles,
         "cycles at the power limit": max(0, cycles - COOL_CYCLES),
@@ -92,10 +95,20 @@ def work(problem: Problem, device: Device) -> list[Work]:
         "odd written bytes": is_odd * staged.buffer_bytes("c"),
         "odd rows": is_odd * waves * tiling.tile_m,
     }
-    launches = [Work("hopper", loads), *estimates.partial_sums(staged, tiling.splits)]
+    return Work("hopper", loads)
+
+
+def work(problem: Problem, device: Device) -> list[Work]:
+    staged, repacks = layout.stage(problem)
+    tiling = _best_tiling(problem, device)
+    launches = [_main_work(staged, tiling), *estimates.partial_sums(staged, tiling.splits)]
     if (beside_xla := _beside_xla(problem, device)) is not None:
         launches = [x._replace(beside_xla=0 if at else beside_xla) for at, x in enumerate(launches)]
-    return [*estimates.copies(staged, repacks), *launches, *loop_product.epilogue_traffic(problem)]
+    return [
+        *loop_product.copies(staged, repacks),
+        *launches,
+        *loop_product.epilogue_traffic(problem),
+    ]
 
 
 def configurations(problem: Problem, device: Device) -> list[Tiles]:

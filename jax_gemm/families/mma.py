@@ -51,7 +51,7 @@ def _work(problem: Problem, tiles: Tiles, tiling: Tiling) -> list[Work]:
     staged, repacks = layout.stage(problem, tiles.in_place)
     loads = {"mma cycles": tiling.cycles, "bytes": estimates.moved_bytes(staged)}
     return [
-        *estimates.copies(staged, repacks),
+        *loop_product.copies(staged, repacks),
         Work("mma", loads),
         *estimates.partial_sums(staged, tiling.splits),
         *loop_product.epilogue_traffic(problem),
@@ -118,7 +118,7 @@ def _factor_arguments(problem: Problem) -> tuple[Pointers, Words]:
 
 
 def _is_costed_on(device: Device, features: Sequence[Feature]) -> bool:
-    """`hopper` has the faster instruction, but no tiles for the few rows that codes often meet."""
+    """`hopper` has the faster instruction, but few rows of codes need little of that."""
     return not device.is_hopper or Feature.NARROW_OPERAND in features
 
 

@@ -51,6 +51,11 @@ class Narrow(NamedTuple):
         return CODES[self.dtype]
 
     @property
+    def has_blocks(self) -> bool:
+        """Whether factors are shared by runs of neighbours, and not only along whole axes."""
+        return self.group > 0 or self.repeats > 1
+
+    @property
     def factor_bytes(self) -> int:
         return ELEMENTS[self.factor_dtype].bytes
 

@@ -42,7 +42,7 @@ def advice_for(reason: str, question: Question | None) -> str:
     if not question.device.is_gpu:
         return ""
     seconds = costed(question)[0].seconds
-    sentences = [*_of_the_codes(question, seconds)] or [*_of_the_limit(question, seconds)]
+    sentences = [*_of_the_limit(question, seconds)]
     if reason == BY_NAME:
         if gain := _gain(question._replace(request=Request(None)), seconds, least=1):
             sentences = [f'Without implementation="xla": {gain}.']
@@ -74,15 +74,6 @@ def _of_our_best(question: Question, seconds: float) -> Iterator[str]:
         yield f"{gain}, which is within the estimates' error: `tune` would time both."
     else:
         yield f'{gain}, but needs much memory: implementation="{best.name}" accepts that.'
-
-
-def _of_the_codes(question: Question, seconds: float) -> Iterator[str]:
-    best = best_of_ours(question)
-    if best and best.problem.has_narrow_operand and seconds > _WORTH_TIMING * best.seconds:
-        yield (
-            f"{best.name} can read the quantised operand as it is stored, at an estimated "
-            f'{seconds / best.seconds:.1f}x: `tune` would time that, and "native" takes it.'
-        )
 
 
 def _of_the_limit(question: Question, seconds: float) -> Iterator[str]:

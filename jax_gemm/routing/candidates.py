@@ -1,7 +1,6 @@
 """Lists every way to run a region, XLA's among them, each with its time and its memory."""
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -73,12 +72,13 @@ def _with_widening(candidate: Candidate, region: Region, xla: XlaRun, device: De
     """Adds the passes that store a widened operand, where even XLA's own product needs them."""
     if not any(region.narrows):
         return candidate
-    problem = candidate.problem
+    problem, whole = candidate.problem, region.problem
     sides = zip(BUFFERS, region.origins, region.narrows, xla.fused_operands, strict=False)
     passes = [
-        _storing(region.problem, buffer, origin)
+        estimates.widening(whole, buffer, origin.read_bytes)
         for buffer, origin, narrow, is_fused in sides
-        if narrow and not (is_fused or problem.narrow(buffer))
+        if narrow and origin.is_computed and not (is_fused or problem.narrow(buffer))
+        for _ in range(2 if buffer == "b" and whole.is_gated else 1)
     ]
     seconds = estimates.seconds(passes, pace_of(device, problem.dtype))
     return candidate._replace(
@@ -86,15 +86,10 @@ def _with_widening(candidate: Candidate, region: Region, xla: XlaRun, device: De
     )
 
 
-def _is_timed(problem: Problem) -> bool:
-    """No card has timed the kernels with these parts, so no win of theirs is sure."""
-    return not (problem.has_narrow_operand or problem.stores_fp8)
-
-
 def _is_sure_to_lose(family: Family, problem: Problem, xla: XlaRun, device: Device) -> bool:
     """Whether its cautious time must exceed XLA's time, as far as is known without costing it."""
-    if not _is_timed(problem):
-        return True
+    if problem.has_narrow_operand:  # it spares a pass that `xla` does not count
+        return False
     ratio = family.least_beside_xla(problem, device)
     return xla.seconds < (_SHORTEST_SECONDS if ratio is None else ratio * xla.product_seconds)
 
@@ -125,8 +120,6 @@ def _costed(
         is_known = family.handler == "cublas" or device.is_measured(problem.dtype)
         cautious = tied * (1 if is_known else margin) + _MARGIN * others
         cautious += _LEAST_FUSED_GAIN_SECONDS if problem.epilogue else _LEAST_GAIN_SECONDS
-    if not _is_timed(problem):
-        cautious = math.inf
 
     moved = sum(origin.read_bytes for origin in region.origins)
     moved += problem.buffer_bytes("c") * (region.fate != Fate.REDUCED)

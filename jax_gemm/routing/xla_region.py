@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_gemm.families.parts import estimates
@@ -17,6 +18,7 @@ from jax_gemm.routing import xla_speed
 # The most instructions counted for one epilogue step. The rest are slow paths, seldom taken.
 _MOST_INSTRUCTIONS = 16
 _LONG_ROW = 32  # XLA gives a shorter sum to a single thread
+_WIDENING_EFFORT = 1.35  # how much harder a kernel of XLA's works if it also widens codes
 
 
 class XlaRun(NamedTuple):
@@ -33,10 +35,7 @@ def run_of(region: Region, unfused: Problem, device: Device) -> XlaRun:
     problem, plain = region.problem, _plain(unfused.with_promoted_operands())
     is_loop, pace = xla_speed.is_a_loop(plain), pace_of(device, plain.dtype)
     folds = is_loop or plain.dtype not in REAL_PARTS
-    a, b = (
-        is_loop or (folds and origin.read_bytes <= 1.1 * unfused.buffer_bytes(buffer))
-        for origin, buffer in zip(region.origins, BUFFERS, strict=False)
-    )
+    a, b = (is_loop or (folds and _folds_operand(region, unfused, x)) for x in (0, 1))
     # Even in a complex product, cuBLAS takes a factor and an addend as its alpha and beta.
     fuses_users = region.fate <= Fate.MAPPED if is_loop else region.fate == Fate.SCALED
 
@@ -48,6 +47,8 @@ def run_of(region: Region, unfused: Problem, device: Device) -> XlaRun:
         launches = xla_speed.work(plain, device, copied)
     product_seconds = xla_speed.seconds(xla_speed.work(plain, device, copied=()), pace)
     seconds = xla_speed.seconds(launches, pace)
+    if any(region.narrows):
+        seconds = _widening_seconds(launches, region, plain, (a, b), pace)
     seconds = min(seconds, _narrowed_seconds(plain, region.origins, device))
     if problem.sums_pairs:  # XLA's scatter adds straight into the array that ours is added to
         fuses_users = region.is_recognised and region.fate == Fate.SCALED
@@ -57,6 +58,40 @@ def run_of(region: Region, unfused: Problem, device: Device) -> XlaRun:
     passes = [*_gathers(unfused, is_loop), *_after(region, plain, is_loop)]
     seconds = seconds * (1 + problem.is_gated) + estimates.seconds(passes, pace)
     return XlaRun(seconds, product_seconds, (a, b), fuses_users)
+
+
+def _folds_operand(region: Region, unfused: Problem, side: int) -> bool:
+    """Whether XLA's tiled kernel would compute an operand as it loads it."""
+    narrow = region.narrows[side]
+    if narrow and narrow.has_blocks:  # it cannot follow the reshape that spreads their scales
+        return False
+    return region.origins[side].read_bytes <= 1.1 * unfused.buffer_bytes(BUFFERS[side])
+
+
+def _widening_seconds(
+    launches: list[Work], region: Region, plain: Problem, fused: Sequence[bool], pace: Pace | None
+) -> float:
+    """XLA's time for a product of codes, but for storing the operands that it cannot fuse.
+
+    Its own kernels can widen the others as they load them, and then read less but work harder.
+    """
+    sides = zip(BUFFERS, region.origins, region.narrows, fused, strict=False)
+    inside = [(x, origin) for x, origin, narrow, is_fused in sides if narrow and is_fused]
+    if not inside:
+        return xla_speed.seconds(launches, pace)
+
+    spared = sum(plain.buffer_bytes(x) - origin.read_bytes for x, origin in inside)
+    weights = dict.fromkeys(("bytes", "bytes across k"), 1 - spared / plain.bytes)
+
+    def on_codes(launch: Work) -> Work:
+        if not launch.kind.startswith(("xla tiles", "xla reduction")):
+            return launch
+        loads = {name: x * weights.get(name, _WIDENING_EFFORT) for name, x in launch.loads.items()}
+        return launch._replace(loads=loads)
+
+    storing = [estimates.widening(plain, x, origin.read_bytes) for x, origin in inside]
+    ways = [*storing, *launches], [*map(on_codes, launches)]
+    return min(xla_speed.seconds(way, pace) for way in ways)
 
 
 def epilogue_pass(problem: Problem, product_bytes: int) -> Work:

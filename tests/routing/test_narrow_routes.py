@@ -32,19 +32,33 @@ def by_transposed(implementation, **options):
     return functools.partial(jax_gemm.einsum, "mk,nk->mn", implementation=implementation, **options)
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_native_reads_the_codes_on_every_card(target, name):
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [*((x, "native") for x in TARGETS), *((x, None) for x in TARGETS if TARGETS[x].listed_card)],
+)
+def test_the_codes_are_read_on_every_card(target, name, implementation):
     target(name)
-    (product,) = products(native, X, INT4)
-    assert product.implementation == "mma"
+    (product,) = products(matmul_on(implementation), X, INT4)
+    assert product.implementation == ("hopper" if name == "sm_90" else "mma")
     assert "reads the second operand as int4 in groups of 128" in product.details
 
 
-def test_the_default_takes_no_untimed_kernel_but_says_what_would():
-    (product,) = products(jax_gemm.matmul, X, INT4)
-    assert product.implementation == "xla"
-    assert "mma can read the quantised operand as it is stored" in product.advice
-    assert codes_read(by_transposed(None), *fp8_pair()) == [0]
+@pytest.mark.parametrize(
+    ("rows", "weights", "count"),
+    [
+        (1, INT4, 1),
+        (256, INT4, 1),
+        (16384, INT4, 0),  # the widening is a small part of so long a product
+        (16, quantized_spec((8192, 28672), "int8", (0, 1)), 1),
+        (6, quantized_spec((1024, 3200), "int8", (0, 1)), 0),  # XLA widens these as it loads them
+    ],
+)
+def test_the_default_reads_codes_where_that_clearly_wins(rows, weights, count):
+    assert codes_read(jax_gemm.matmul, spec("bfloat16", rows, weights.shape[0]), weights) == [count]
+
+
+def test_the_default_multiplies_fp8_blocks_as_they_are():
+    assert codes_read(by_transposed(None), *fp8_pair()) == [2]
 
 
 @pytest.mark.parametrize("narrow", ["", "b"])
@@ -58,7 +72,8 @@ def test_the_default_obeys_a_tuning(monkeypatch, tmp_path, narrow):
     assert entry.get("narrow") == (narrow or None)
     assert chosen(jax_gemm.matmul, X, INT4) == ["hopper"]
     assert codes_read(jax_gemm.matmul, X, INT4) == [len(narrow)]
-    assert chosen(jax_gemm.matmul, X, quantized_spec((K, N), "int4", (32, 1))) == ["xla"]
+    (other,) = products(jax_gemm.matmul, X, quantized_spec((K, N), "int4", (32, 1)))
+    assert "estimated" in other.reason
 
 
 @pytest.mark.parametrize(
@@ -137,7 +152,7 @@ def test_a_measurement_can_choose_the_operands_that_are_read_as_codes():
 
 
 def test_codes_of_four_bits_reach_the_call_as_bytes():
-    (call,) = (x for x in lowered_text(native, X, INT4).splitlines() if "@jax_gemm_mma" in x)
+    (call,) = (x for x in lowered_text(native, X, INT4).splitlines() if "@jax_gemm_hopper" in x)
     assert f"tensor<{K * N // 2}xui8>" in call and "xi4>" not in call
 
 

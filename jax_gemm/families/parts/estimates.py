@@ -30,6 +30,13 @@ _COSTS: dict[str, dict[str, float]] = {
     "loop steps": {"start": 0, "steps": 30e6},
     "mma": {"start": 2.5e6, "bytes": 0.23, "mma cycles": _MMA_CYCLE},
     "split": {**_FITTED["split"], "mma cycles": _MMA_CYCLE},
+    "hopper widening": {
+        "start": 1e6,
+        "bytes": 0.21,
+        "cycles": 505,
+        "cycles at the power limit": 380,
+    },
+    "widening": {"start": 1e6, "bytes": 0.28, "elements": 0.55},
     "epilogue": {"start": 0, "bytes": 0.35, "instructions": 0.07},
 }
 
@@ -99,6 +106,14 @@ def elementwise(elements: int, moved_bytes: int, instructions: float = 0) -> Wor
     """One of XLA's loops, which reads and writes `moved_bytes` in all."""
     slowing = max(1, instructions / _INSTRUCTIONS_A_COPY)
     return Work("copy", {"bytes": moved_bytes / 2, "elements": elements * slowing})
+
+
+def widening(problem: Problem, buffer: Buffer, read_bytes: int) -> Work:
+    """XLA's pass that stores what some codes stand for. L2 takes the first of that at no cost."""
+    written = problem.buffer_bytes(buffer)
+    moved = read_bytes + max(0, written - _L2_BYTES)
+    loads = {"bytes": moved, "elements": written / problem.element_bytes(buffer)}
+    return Work("widening", loads, written)
 
 
 def moved_bytes(problem: Problem) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from jax_gemm.families.parts import arguments, estimates, partial_sums
+from jax_gemm.families.parts import arguments, estimates, partial_sums, widening
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.source import Fields
 from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES, innermost_first, result_alignment
@@ -50,6 +50,10 @@ def _epilogue_refusal(staged: Problem, repacks: Mapping[int, Repack]) -> str | N
     if epilogue.is_gated and (staged.b.position == 0 or staged.position("b") in repacks):
         return "it reads a second b only in place, and along the result's rows"
     return None
+
+
+def copies(staged: Problem, repacks: Mapping[int, Repack]) -> list[Work]:
+    return [*estimates.copies(staged, repacks), *widening.factor_copies(staged)]
 
 
 def epilogue_traffic(problem: Problem) -> list[Work]:

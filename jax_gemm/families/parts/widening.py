@@ -1,12 +1,15 @@
 """What both main loops can do with narrow operands, how they are told so, and what that costs."""
 
 import math
+from collections.abc import Iterator
 
+from jax_gemm.families.parts import estimates
+from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.source import Fields
 from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES
 from jax_gemm.model.elements import ELEMENTS
 from jax_gemm.model.narrow import Narrow
-from jax_gemm.model.problem import BUFFERS, Buffer, Problem
+from jax_gemm.model.problem import BUFFERS, Buffer, Problem, total_size
 
 _DEEPEST_BLOCK = 128
 
@@ -80,9 +83,24 @@ def factor_matrices(problem: Problem, buffer: Buffer) -> tuple[int, int, list[in
     return lines, pitch, batch
 
 
+def factor_copies(problem: Problem) -> Iterator[Work]:
+    """XLA's passes that lay out the factors. Scales need none if they are given as wanted."""
+    for buffer in BUFFERS:
+        if not (narrow := problem.narrow(buffer)) or not narrow.factors:
+            continue
+        is_transposed = narrow.group > 0 and narrow.groups_k == estimates.runs_along_k(
+            problem, buffer
+        )
+        is_copied = is_transposed or narrow.repeats != 1
+        lines, pitch, _ = factor_matrices(problem, buffer)
+        count = lines * pitch * total_size(x for x in problem.batch if x.stride(buffer))
+        copies = narrow.factors - (not is_copied)
+        yield from [estimates.copy(count, narrow.factor_bytes, is_transposed)] * copies
+
+
 def instructions(narrow: Narrow, dtype: str) -> float:
     """To widen one code to `dtype`. They are counted from the kernel's source."""
     code = narrow.code
-    decoding = 1.5 + bool(code.exponent_bits or code.bits > 4) + 1.5 * bool(code.first_special)
+    decoding = 1.5 + bool(code.exponent_bits or code.bits > 4) + 0.5 * bool(code.first_special)
     is_in_pairs = dtype != "float32" and (narrow.factor_dtype == dtype or not narrow.factors)
     return decoding + (narrow.factors / 2 if is_in_pairs else 1.5 + narrow.factors)

@@ -55,6 +55,12 @@ def _is_rounded_coarsely(problem: Problem) -> bool:
     return set(problem.result_dtypes) <= _COARSE_RESULTS and (are_rounded_first or is_only_scaled)
 
 
+def pair_slowdown(problem: Problem) -> float:
+    """How much longer a product of codes was timed to take than its tiling's cycles say."""
+    is_fp8 = any(x.narrow and x.narrow.code.exponent_bits for x in (problem.a, problem.b))
+    return 1.3 if is_fp8 else 1.75  # integer sums are converted before they are scaled
+
+
 def scale_bytes(problem: Problem, tile_m: int, tile_n: int) -> int:
     """As ScaleBoxes has them."""
     scales = (tile_m + BOX_SIDE * problem.groups_rows, round_up(tile_n, BOX_SIDE))

@@ -38,7 +38,7 @@ _BLOCK_BYTES_PER_CYCLE = 24  # the most that one block's stages can draw from me
 _LAUNCH_CYCLES = 3400
 COOL_CYCLES = 300_000  # a longer kernel runs at the power limit
 _LEAST_SPLIT_BLOCKS = 8
-_INSTRUCTIONS_PER_CYCLE = 100  # over the threads of both consumers
+INSTRUCTIONS_PER_CYCLE = 100  # over the threads of both consumers
 _FURTHER_LOAD_INSTRUCTIONS = 24  # the wait for each of an epilogue's whole operands but the first
 _CHAIN_LATENCY_CYCLES = 100
 
@@ -247,7 +247,7 @@ class Tiling(TileGrid):
         # Ping-pong hides most of each epilogue but the last.
         each_tile, once = (0.25 * epilogue, epilogue) if self.ping_pong else (epilogue, 0)
         if fused := self.problem.epilogue:
-            steps = self.tile_m * self.width * _instructions(fused) / _INSTRUCTIONS_PER_CYCLE
+            steps = self.tile_m * self.width * _instructions(fused) / INSTRUCTIONS_PER_CYCLE
             each_tile *= len(fused.results)
             unhidden = max(0.25 * steps, 1.5 * steps - self.k_blocks * k_block)
             each_tile += unhidden if self.ping_pong else steps
@@ -265,8 +265,14 @@ class Tiling(TileGrid):
         busy_blocks = block_tiles / waves
         rate = min(_MEMORY_BYTES_PER_CYCLE, _BLOCK_BYTES_PER_CYCLE * busy_blocks)
         moving = self.problem.bytes / rate + 0.3 * waves * self.k_blocks * lines
-        adding = _LAUNCH_CYCLES + self.problem.buffer_bytes("c") / _MEMORY_BYTES_PER_CYCLE
-        return soft_max(computing, moving, power=6) + (adding if self.splits > 1 else 0)
+        return soft_max(computing, moving, power=6) + self._adding_cycles
+
+    @property
+    def _adding_cycles(self) -> float:
+        """Of the pass that adds up the parts of shared sums."""
+        if self.splits == 1:
+            return 0
+        return _LAUNCH_CYCLES + self.problem.buffer_bytes("c") / _MEMORY_BYTES_PER_CYCLE
 
     @property
     def _most_splits(self) -> int:
