@@ -36,11 +36,15 @@ class Instruction(NamedTuple):
         return 'custom_call_target="jax_gemm_' in self.attributes
 
 
+def compiled_for_h100(function, *operands, **options):
+    one = jax.sharding.make_single_device_sharding(h100s()[0])
+    placed = jax.tree.map(lambda x: x.update(sharding=x.sharding or one), operands)
+    return jax.jit(function, **options).lower(*placed).compile()
+
+
 class Compiled:
     def __init__(self, function, *operands, **options):
-        one = jax.sharding.make_single_device_sharding(h100s()[0])
-        placed = jax.tree.map(lambda x: x.update(sharding=x.sharding or one), operands)
-        self.program = compiled = jax.jit(function, **options).lower(*placed).compile()
+        self.program = compiled = compiled_for_h100(function, *operands, **options)
         self.temporary_bytes = compiled.memory_analysis().temp_size_in_bytes
         self.computations = {
             name: {x.name: x for x in map(_instruction, re.findall(r"^  .*", body, re.M))}

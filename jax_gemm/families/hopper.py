@@ -19,6 +19,8 @@ from jax_gemm.model.elements import BYTE_TYPES, HALF_FLOATS
 from jax_gemm.model.plan import Launch, Plan, TensorMap
 from jax_gemm.model.problem import BUFFERS, Problem
 
+_FP8_RESULT_DOUBT = 1.25  # such an epilogue was timed to hide less well than its steps say
+
 
 def refusal(problem: Problem, device: Device) -> str | None:
     if cause := hopper_loop.refusal(device):
@@ -85,7 +87,7 @@ def _main_work(staged: Problem, tiling: Tiling) -> Work:
     run = staged.pairs / staged.batch_size
     cycles = tiling.cycles + (run - 1) * waves * tiling.k_blocks * tiling.multiplying_cycles
     if staged.multiplies_codes:
-        cycles *= narrow.pair_slowdown(staged)
+        cycles *= narrow.pair_slowdown(staged, tiling.scales_by_box)
     loads = {
         "cycles": cycles,
         "cycles at the power limit": max(0, cycles - COOL_CYCLES),
@@ -95,7 +97,7 @@ def _main_work(staged: Problem, tiling: Tiling) -> Work:
         "odd written bytes": is_odd * staged.buffer_bytes("c"),
         "odd rows": is_odd * waves * tiling.tile_m,
     }
-    return Work("hopper", loads)
+    return Work("hopper", loads, doubt=_FP8_RESULT_DOUBT if staged.stores_fp8 else 1)
 
 
 def work(problem: Problem, device: Device) -> list[Work]:

@@ -50,6 +50,7 @@ def stored(aval: Any) -> Origin:
 class Made(NamedTuple):
     origin: Origin
     sources: dict[Any, int]  # the bytes read from each array, so one that is read twice counts once
+    has_new_axes: bool = False  # it was broadcast or reshaped since it was stored
 
 
 def passed_back(eqn: Any, fate: Fate) -> Fate:
@@ -107,8 +108,17 @@ def made_by(eqn: Any, inputs: Sequence[Made], var: Any) -> Made:
         not is_view or origins[0].is_computed,
         narrow_dtype or stored(out).narrow_dtype,
         ranges_widely,
+        any(x.is_stretched for x in origins) or (name in _SCALINGS and _stretches(eqn, inputs)),
     )
-    return Made(origin, sources)
+    has_new_axes = name in ("broadcast_in_dim", "reshape") or any(x.has_new_axes for x in inputs)
+    return Made(origin, sources, has_new_axes)
+
+
+def _stretches(eqn: Any, inputs: Sequence[Made]) -> bool:
+    sizes = (
+        _size(atom.aval) for atom, x in zip(eqn.invars, inputs, strict=True) if not x.has_new_axes
+    )
+    return any(1 < size < _size(eqn.outvars[0].aval) for size in sizes)
 
 
 def resized(origin: Origin, before: Any, after: Any) -> Origin:

@@ -14,6 +14,7 @@ class Origin(NamedTuple):
     is_computed: bool = False  # it is computed from its sources, and not only rearranged
     narrow_dtype: str | None = None  # the sources' type, if it is only those widened and scaled
     ranges_widely: bool = False  # its values span many magnitudes, as an exponential's do
+    is_stretched: bool = False  # a step stretches a source along an axis that is stored with size 1
 
 
 class Fate(enum.IntEnum):

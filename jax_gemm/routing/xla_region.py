@@ -62,10 +62,10 @@ def run_of(region: Region, unfused: Problem, device: Device) -> XlaRun:
 
 def _folds_operand(region: Region, unfused: Problem, side: int) -> bool:
     """Whether XLA's tiled kernel would compute an operand as it loads it."""
-    narrow = region.narrows[side]
-    if narrow and narrow.has_blocks:  # it cannot follow the reshape that spreads their scales
-        return False
-    return region.origins[side].read_bytes <= 1.1 * unfused.buffer_bytes(BUFFERS[side])
+    narrow, origin = region.narrows[side], region.origins[side]
+    if narrow and (narrow.has_blocks or origin.is_stretched):
+        return False  # it takes only scales that are broadcast as they are stored, with no reshape
+    return origin.read_bytes <= 1.1 * unfused.buffer_bytes(BUFFERS[side])
 
 
 def _widening_seconds(
@@ -86,7 +86,9 @@ def _widening_seconds(
     def on_codes(launch: Work) -> Work:
         if not launch.kind.startswith(("xla tiles", "xla reduction")):
             return launch
-        loads = {name: x * weights.get(name, _WIDENING_EFFORT) for name, x in launch.loads.items()}
+        # Timed, unaligned codes slow it far less than unaligned floats do.
+        aligned = {name: x for name, x in launch.loads.items() if "odd" not in name}
+        loads = {name: x * weights.get(name, _WIDENING_EFFORT) for name, x in aligned.items()}
         return launch._replace(loads=loads)
 
     storing = [estimates.widening(plain, x, origin.read_bytes) for x, origin in inside]

@@ -9,7 +9,7 @@ import pytest
 from accelerate_support import details, products
 from narrow_support import codes_read, quantized_spec
 from support import chosen, lowered_text, matmul_on, spec
-from xla_gpu import Compiled, needs_the_plugin
+from xla_gpu import Compiled, compiled_for_h100, needs_the_plugin
 
 import jax_gemm
 from jax_gemm.model.device import TARGETS
@@ -50,11 +50,43 @@ def test_the_codes_are_read_on_every_card(target, name, implementation):
         (256, INT4, 1),
         (16384, INT4, 0),  # the widening is a small part of so long a product
         (16, quantized_spec((8192, 28672), "int8", (0, 1)), 1),
-        (6, quantized_spec((1024, 3200), "int8", (0, 1)), 0),  # XLA widens these as it loads them
     ],
 )
 def test_the_default_reads_codes_where_that_clearly_wins(rows, weights, count):
     assert codes_read(jax_gemm.matmul, spec("bfloat16", rows, weights.shape[0]), weights) == [count]
+
+
+def by_columns(x, codes, scales):
+    return x @ (codes.astype(x.dtype) * scales)
+
+
+def column_operands(scales_shape, rows=512):
+    return (
+        spec("bfloat16", rows, K),
+        spec("int8", K, scales_shape[-1]),
+        spec("bfloat16", *scales_shape),
+    )
+
+
+@pytest.mark.parametrize(
+    ("operands", "count"),
+    [
+        (column_operands((1024,), rows=16), 0),
+        (column_operands((1, 1024), rows=16), 1),
+        (column_operands((4225,), rows=2), 0),
+    ],
+    ids=["fused by XLA", "stored by XLA", "odd"],
+)
+def test_the_default_counts_on_xla_widening_as_it_loads(operands, count):
+    assert codes_read(jax_gemm.accelerate(by_columns), *operands) == [count]
+
+
+@pytest.mark.plugin
+@needs_the_plugin
+@pytest.mark.parametrize(("shape", "is_stored"), [((N,), False), ((1, N), True)])
+def test_xla_stores_the_widened_weights_if_it_must_reshape_the_scales(shape, is_stored):
+    program = compiled_for_h100(by_columns, *column_operands(shape))
+    assert (program.memory_analysis().temp_size_in_bytes >= 2 * K * N) == is_stored
 
 
 def test_the_default_multiplies_fp8_blocks_as_they_are():

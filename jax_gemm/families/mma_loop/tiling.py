@@ -59,6 +59,7 @@ _INSTRUCTIONS_PER_CYCLE = 100
 
 _WARPS_TO_FILL = 8  # with fewer, the tensor cores wait
 _IDLE_WARPS_COST = 0.3  # the share that is added as their number falls to none
+_IDLE_WIDENING_COST = 1  # likewise, if they also wait for the codes that they widen
 _UNHIDDEN_MOVING = 0.4  # the share of the loads' time that the products do not hide
 _SHORT_WARPS_COST = 1.02  # so that they lose a near tie: timed, they do worse than their loads say
 _BARRIER_CYCLES = 60
@@ -223,9 +224,8 @@ class Tiling(TileGrid):
         problem, tiles = self.problem, ceil_div(self.cluster_tiles, self.device.multiprocessors)
         together = min(tiles, self.resident_blocks)
         idle_warps = max(0, 1 - together * self.warps / _WARPS_TO_FILL)
-        k_block = (
-            self._k_block_cycles * (1 + _IDLE_WARPS_COST * idle_warps) + _BARRIER_CYCLES / together
-        )
+        idle_cost = _IDLE_WIDENING_COST if problem.b.narrow else _IDLE_WARPS_COST
+        k_block = self._k_block_cycles * (1 + idle_cost * idle_warps) + _BARRIER_CYCLES / together
         k_block *= _SHORT_WARPS_COST if self.warp_m < self._most_warp_rows else 1
         in_flight = 1 if min(self._alignments) < 4 else self.stages - 1
         k_block = soft_max(k_block, _MEMORY_LATENCY_CYCLES / (in_flight * together), power=4)

@@ -55,10 +55,11 @@ def _is_rounded_coarsely(problem: Problem) -> bool:
     return set(problem.result_dtypes) <= _COARSE_RESULTS and (are_rounded_first or is_only_scaled)
 
 
-def pair_slowdown(problem: Problem) -> float:
+def pair_slowdown(problem: Problem, scales_by_box: bool) -> float:
     """How much longer a product of codes was timed to take than its tiling's cycles say."""
     is_fp8 = any(x.narrow and x.narrow.code.exponent_bits for x in (problem.a, problem.b))
-    return 1.3 if is_fp8 else 1.75  # integer sums are converted before they are scaled
+    # Integer sums are converted first, and a column's own scale takes a further product.
+    return 1.25 if is_fp8 and scales_by_box else 1.75
 
 
 def scale_bytes(problem: Problem, tile_m: int, tile_n: int) -> int:

@@ -34,10 +34,11 @@ class WideningTiling(Tiling):
 
     @property
     def steps_a_round(self) -> int:
-        """Longer rounds wait less for tall products, and for the byte loads of a K-major b."""
-        gains = self.tile_m >= BOX_SIDE or layout.is_k_major(self.problem, "b")
+        """Longer rounds were timed to be faster, but for a few dense rows by an N-major b."""
+        problem = self.problem
+        gains = self.tile_m >= BOX_SIDE or problem.groups_rows or layout.is_k_major(problem, "b")
         has_room = self.tile_m < TILES[0][0] or self._codes.factors * self._codes.factor_bytes <= 2
-        return 4 if gains and has_room and self.problem.dtype != "float32" else 2
+        return 4 if gains and has_room and problem.dtype != "float32" else 2
 
     @property
     def _codes(self) -> Narrow:
