@@ -40,6 +40,8 @@ _HEADLINES = {
     "bfloat16 `gelu(x @ w + b)`, 16384x4096x1024, under `accelerate`": (
         ("fused", "bf16 gelu(x @ w + b), 16384x4096x1024")
     ),
+    "int4 weights in groups of 128, 16x28672x8192": ("quantised", "int4 by 128, 16x28672x8192"),
+    "block-scaled fp8, 8192^3": ("quantised", "fp8 blocks, 8192x8192x8192"),
     "a mixture-of-experts training step, under `accelerate`": (
         ("programs", "bf16 training step, 32 experts, 65536x1024x2048")
     ),
@@ -92,12 +94,23 @@ def _programs(family: str, results: Results) -> Rows:
         yield x.workload, *x.time_cells(), memory
 
 
+def _quantised(results: Results) -> Rows:
+    for x in _measured(results, "quantised"):
+        rivals = ", ".join(f"{name} {us:.1f}" for name, us in x.rivals_us.items())
+        error = figure(x.error_ratio, "{:.2f}")
+        yield x.workload, _kernels(x), *x.time_cells(), error, rivals or "-"
+
+
+def _kernels(result: Result) -> str:
+    return ", ".join(f"`{name}`" for name in result.implementation.split(", "))
+
+
 def _libraries(results: Results) -> Rows:
     for x in _measured(results, "libraries"):
         walls = x.ours_wall_us, x.xla_wall_us or 0
         yield (
             x.workload,
-            ", ".join(f"`{name}`" for name in x.implementation.split(", ")),
+            _kernels(x),
             " / ".join(f"{us / 1000:.1f}" for us in walls),
             f"{walls[1] / walls[0]:.2f}x",
             figure(x.speedup, "{:.2f}x"),
@@ -139,6 +152,7 @@ TABLES: dict[str, dict[str, Callable[[Results], Rows]]] = {
         "| on the mma loop |": _mma,
         "| program | ours, us |": functools.partial(_programs, "programs"),
         "| among neighbours | ours, us |": functools.partial(_programs, "context"),
+        "| quantised, M x N x K |": _quantised,
         "| library and program |": _libraries,
         "| type | 4096^3: invariant": _invariance,
         "| type | sides | median |": _tiny_sizes,
