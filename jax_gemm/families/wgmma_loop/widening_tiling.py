@@ -12,7 +12,7 @@ from jax_gemm.model.narrow import Narrow
 # Eight warps of 32 columns each. The rows are wgmma's N, so there may be few.
 TILES = tuple((rows, 256, False) for rows in (128, 96, 64, 48, 32, 16))
 
-# These are fitted to timings of 400 tilings on an H200, of which nine in ten they give within 15%.
+# These are fitted to timings of 473 tilings on an H200, of which nine in ten they give within 15%.
 _K_BLOCK_CYCLES = 650
 _CYCLES_AN_INSTRUCTION = 2.6  # for one instruction on each code in a line of the tile
 _TILE_CYCLES, _ROW_CYCLES = 900, 72
