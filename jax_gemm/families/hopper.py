@@ -105,6 +105,7 @@ def work(problem: Problem, device: Device) -> list[Work]:
     tiling = _best_tiling(problem, device)
     launches = [_main_work(staged, tiling), *estimates.partial_sums(staged, tiling.splits)]
     if (beside_xla := _beside_xla(problem, device)) is not None:
+        beside_xla *= launches[0].doubt
         launches = [x._replace(beside_xla=0 if at else beside_xla) for at, x in enumerate(launches)]
     return [
         *loop_product.copies(staged, repacks),

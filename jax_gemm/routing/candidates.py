@@ -109,7 +109,7 @@ def _costed(
     if region.problem.epilogue and not problem.epilogue:
         launches.append(xla_region.epilogue_pass(region.problem, problem.element_bytes("c")))
 
-    tied = sum(x.doubt * x.beside_xla * xla.product_seconds for x in launches if x.beside_xla)
+    tied = sum(x.beside_xla * xla.product_seconds for x in launches if x.beside_xla)
     pace, doubt = pace_of(device, problem.dtype), doubt_of(device, problem.dtype)
     others = sum(x.doubt * estimates.seconds([x], pace) for x in launches if x.beside_xla is None)
     margin = doubt * _MARGIN

@@ -89,6 +89,15 @@ def test_xla_stores_the_widened_weights_if_it_must_reshape_the_scales(shape, is_
     assert (program.memory_analysis().temp_size_in_bytes >= 2 * K * N) == is_stored
 
 
+@pytest.mark.parametrize(("m", "k", "expected"), [(667, 2688, "xla"), (16384, 1024, "hopper")])
+def test_a_result_in_fp8_is_fused_only_where_the_pass_is_much_of_the_time(m, k, expected):
+    def layer(x, w):
+        return (jax.nn.gelu(x @ w) * 0.25).astype(FP8)
+
+    operands = spec("bfloat16", m, k), spec("bfloat16", k, 9088)
+    assert chosen(jax_gemm.accelerate(layer), *operands) == [expected]
+
+
 def test_the_default_multiplies_fp8_blocks_as_they_are():
     assert codes_read(by_transposed(None), *fp8_pair()) == [2]
 
