@@ -40,8 +40,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def _is_worth_tf32(problem: Problem) -> bool:
-    """Dense products are no faster than XLA's, but a Gram product needs no second pass."""
-    is_special = problem.gram or problem.groups_rows
+    """Dense products are no faster than XLA's, but these need no second pass."""
+    is_special = problem.gram or problem.groups_rows or problem.reduces
     return is_special and problem.dtype == "float32" and not problem.highest
 
 
@@ -54,7 +54,7 @@ def _plain_pace(problem: Problem) -> float | None:
     staged, repacks = layout.stage(problem)
     few, many = sorted((staged.m.size, staged.n.size))
     is_dense = not (problem.indexing or problem.grouping or problem.dtype in BYTE_TYPES)
-    is_dense &= not problem.has_narrow_operand
+    is_dense &= not (problem.has_narrow_operand or problem.reduces)
     if repacks or not is_dense or few < 8 or not layout.has_aligned_result(staged):
         return None
     is_long = min(many, problem.k_size) >= 2048 and many * problem.k_size >= 2**25
@@ -126,7 +126,7 @@ def plan(problem: Problem, device: Device, tiles: Tiles) -> Plan:
     problem, repacks = layout.stage(problem)
     tiling = tiling_of(problem, device, tiles)
     call = loop_product.call(problem, device, tiling.splits, functools.partial(launch, tiling))
-    return Plan(call, str(tiling), repacks, hermitian=True)
+    return Plan(call, str(tiling), repacks, hermitian=True, slots=tiling.slots)
 
 
 def launch(tiling: Tiling, target: int) -> Launch:

@@ -86,7 +86,7 @@ def plan(problem: Problem, device: Device, tiles: Tiles) -> Plan:
     tiling = tiling_of(problem, device, tiles)
     call = loop_product.call(staged, device, tiling.splits, functools.partial(_launch, tiling))
     summary = f"{tiling}, unaligned lines read in place" if tiles.in_place else str(tiling)
-    return Plan(call, summary, repacks, hermitian=True)
+    return Plan(call, summary, repacks, hermitian=True, slots=tiling.slots)
 
 
 def _launch(tiling: Tiling, target: int) -> Launch:

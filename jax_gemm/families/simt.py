@@ -1,13 +1,15 @@
 """Register tiles with plain IEEE or wrap-around arithmetic, for any type, size and strides."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_gemm.families.family import Family
-from jax_gemm.families.parts import arguments, estimates
+from jax_gemm.families.parts import arguments, estimates, reducing
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.source import Fields, kernel_source
+from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE
 from jax_gemm.model.device import Device, gpu_refusal
 from jax_gemm.model.elements import CHUNK_BYTES, ELEMENTS, is_exact
 from jax_gemm.model.integers import ceil_div, round_up
@@ -46,6 +48,16 @@ TILES = {
     8: (Tile(64, 64, 8, 8, 4, 2, 1.0), Tile(32, 32, 16, 4, 2, 4, 0.75)),
     16: (Tile(64, 64, 8, 4, 4, 1, 1.0), Tile(32, 32, 8, 2, 2, 2, 0.77)),
 }
+# For a product whose rows are reduced. Eight neighbouring threads hold a row.
+_REDUCING_TILES = {
+    4: (
+        Tile(128, 64, 8, 8, 8, 2, 0.9),
+        Tile(64, 32, 16, 4, 4, 2, 0.55),
+    ),
+    8: (Tile(64, 32, 8, 4, 4, 2, 0.8), Tile(32, 16, 8, 2, 2, 2, 0.4)),
+    16: (Tile(32, 16, 8, 2, 2, 2, 0.7),),
+}
+_MOST_STATE_BYTES = 320  # of one thread's reducers
 
 
 def _word_bytes(problem: Problem) -> int:
@@ -53,7 +65,9 @@ def _word_bytes(problem: Problem) -> int:
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
-    return gpu_refusal(device) or arguments.extent_refusal(problem, 32)
+    if problem.reduces and not _reducing_tiles(problem):
+        return "a thread has too few registers for so many reducers"
+    return gpu_refusal(device) or reducing.refusal(problem) or arguments.extent_refusal(problem, 32)
 
 
 def work(problem: Problem, device: Device) -> list[Work]:
@@ -84,7 +98,16 @@ def plain_tile(problem: Problem, device: Device) -> Tile:
     return _tiles(problem, device)[0]
 
 
+def _reducing_tiles(problem: Problem) -> list[Tile]:
+    assert problem.epilogue is not None
+    is_long = problem.epilogue.cost > LONG_EPILOGUE or reducing.most_sums(problem) < 128
+    most_rows = min(4 if is_long else 8, _MOST_STATE_BYTES // problem.epilogue.state_bytes)
+    return [x for x in _REDUCING_TILES[_word_bytes(problem)] if x.thread_rows <= most_rows]
+
+
 def _tiles(problem: Problem, device: Device) -> list[Tile]:
+    if problem.reduces:
+        return fastest_first(problem, device, _reducing_tiles(problem))
     tiles = TILES[_word_bytes(problem)]
     # The largest patches take too long to compile if storing an element is more than a move.
     is_long = (
@@ -144,11 +167,32 @@ def plan(
     problem: Problem, device: Device, tile: Tile, name: str = "simt", arithmetic: Arithmetic = PLAIN
 ) -> Plan:
     problem = problem.with_row_major_result()
+    summary = f"{tile.m}x{tile.n} tiles, {tile.thread_rows}x{tile.thread_columns} a thread"
+    if problem.reduces:
+        at_once = tile.resident_blocks * device.multiprocessors
+        slots = reducing.runs(problem, (tile.m, tile.n), at_once).number
+        return Plan(
+            reducing_launch(problem, device, tile, "simt_rows.cuh", slots), summary, slots=slots
+        )
     call = launch(
         problem, device, tile, "simt.cuh", {}, f"#define KERNEL_NAME jax_gemm_{name}", arithmetic
     )
-    summary = f"{tile.m}x{tile.n} tiles, {tile.thread_rows}x{tile.thread_columns} a thread"
     return Plan(call, summary, hermitian=True)
+
+
+def reducing_launch(
+    problem: Problem, device: Device, tile: Tile, header: str, slots: int
+) -> Launch:
+    """Of a kernel that takes reduce_rows's arguments, with a run of tiles for each slot."""
+    every_tile = launch(problem, device, tile, header, {"kRaggedEdge": problem.n.size % tile.n > 0})
+    rows, columns = arguments.tile_grid(problem, tile.m, tile.n)
+    count = problem.batch_size * rows * slots
+    runs = Words((count, slots, ceil_div(columns, slots), problem.batch_size * problem.m.size))
+    return dataclasses.replace(
+        every_tile,
+        arguments=(*every_tile.arguments, runs),
+        blocks=min(count, tile.resident_blocks * device.multiprocessors),
+    )
 
 
 def launch(
@@ -212,6 +256,7 @@ FAMILY = Family(
         Feature.SUMMED_PAIRS,
         Feature.GROUPS,
         Feature.EPILOGUE,
+        Feature.REDUCTION,
         Feature.INVARIANCE,
     },
     refusal,

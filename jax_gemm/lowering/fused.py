@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gemm.lowering import native
+from jax_gemm.lowering import native, reducers
 from jax_gemm.lowering.arithmetic import kind_rank
 from jax_gemm.lowering.host_epilogue import evaluate
 from jax_gemm.lowering.native import Native
@@ -71,7 +71,11 @@ def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue)
             return [jnp.zeros(x.shape, x.dtype) for x in results]
         if device.is_gpu:
             arrays = arrays._replace(gate=next(iter(gate), None), broadcasts=broadcasts)
-            return native.call(choice, arithmetic, arrays, results)
+            if not (epilogue.reducers and choice.plan):
+                return native.call(choice, arithmetic, arrays, results)
+            types = reducers.state_types(epilogue, choice.plan.slots, results[0].shape[-1])
+            states = native.call(choice, arithmetic, arrays, types)
+            return [*map(reducers.joined, epilogue.reducers, states)]
         sums = [jax.ShapeDtypeStruct(factors.shape, jnp.dtype(arithmetic.result))]
         each = (arrays._replace(b=b) for b in (arrays.b, *gate))
         products = [native.call(choice, arithmetic, x, sums)[0] for x in each]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_gemm.lowering import reducers
 from jax_gemm.lowering.arithmetic import convert
 from jax_gemm.model.epilogue import Broadcast, Epilogue, Step
 
@@ -24,7 +25,11 @@ def evaluate(
         else:
             value = _applied(step, shape, [values[at] for at in step.inputs])
         values.append(value)
-    return [values[at] for at in epilogue.results]
+    results = [values[at] for at in epilogue.results]
+    if not epilogue.reducers:
+        return results
+    terms = (x.reshape(-1, epilogue.row_length) for x in results)
+    return [*map(reducers.of_terms, epilogue.reducers, terms)]
 
 
 def _broadcast(array: jax.Array, operand: Broadcast) -> jax.Array:

@@ -81,9 +81,18 @@ _ROUGH_16_BITS = {
         "f", "fabs({0}) < 0.0625f ? {0} * (1 - {0} * (0.5f - {0} * 0.33333f)) : __logf(1 + {0})", 9
     ),
 }
+SIGNED_WORDS = ("int32", "int64")
+# In C++ only unsigned arithmetic wraps around.
+_WRAPPING = {
+    name: Operation("i", f"static_cast<{{value}}>(u64({{0}}) {sign} u64({{1}}))")
+    for name, sign in (("add", "+"), ("sub", "-"), ("mul", "*"))
+}
+# What an epilogue that reduces may also do with those types, as for masks and counts.
+ON_SIGNED_WORDS = {*_WRAPPING, *_COMPARISONS, "select"}
 _BY_TYPE = {
     "float16": _ROUGH_16_BITS,
     "bfloat16": {**_ROUGH_16_BITS, "tanh": Operation("f", "rough_tanh({0})", 4)},
+    **dict.fromkeys(SIGNED_WORDS, _WRAPPING),
     # This is always a last step, and storing it rounds it.
     **{x: {"convert": Operation("f", "{0}", 12)} for x in FP8_RESULTS},
 }
@@ -130,15 +139,34 @@ class Broadcast(NamedTuple):
         return len(self.walk) == 1 and not self.is_scalar
 
 
+class Reducer(NamedTuple):
+    members: int  # of its state, each as wide as a term
+    cost: int  # in instructions for each term
+
+
+# As in ffi/kernels/common/reducers.cuh. The state of "logsumexp" is a row's largest term, and the
+# sum of the exponentials of its terms less that one.
+REDUCERS = {
+    **dict.fromkeys(("sum", "max", "min"), Reducer(1, 1)),
+    **dict.fromkeys(("argmax", "argmin"), Reducer(2, 4)),
+    "logsumexp": Reducer(2, 8),
+}
+MAX_WEIGHTED_SUMS = 16  # the columns of a second product, each with an operand and a reducer
+
+
 class Epilogue(NamedTuple):
     steps: tuple[Step, ...]
     operands: tuple[Broadcast, ...]
     results: tuple[int, ...]  # the steps that are stored, each laid out as the product would be
     in_place: bool = False  # the only result takes the addend's buffer
+    reducers: tuple[str, ...] = ()  # if any, one for each result, which is not stored but reduced
+    row_length: int = 0  # the neighbours that are reduced together
 
     @property
     def addend(self) -> int | None:
         """The first operand with the type and the layout of the first result."""
+        if self.reducers:
+            return None
         alike = (x.is_whole and x.dtype == self.result_dtypes[0] for x in self.operands)
         return next((number for number, is_alike in enumerate(alike) if is_alike), None)
 
@@ -168,17 +196,27 @@ class Epilogue(NamedTuple):
         return sorted(needed)
 
     @property
+    def state_bytes(self) -> int:
+        """Of all the reducers of one row."""
+        each = zip(self.reducers, self.result_dtypes, strict=False)
+        return sum(REDUCERS[name].members * STORED[dtype].bytes for name, dtype in each)
+
+    @property
+    def _steps_run(self) -> list[Step]:
+        """For one element of each result. A step that two need is run twice if they are stored."""
+        numbers = [number for x in self.results for number in self.needed_by(x)]
+        return [self.steps[x] for x in (dict.fromkeys(numbers) if self.reducers else numbers)]
+
+    @property
     def _steps_taken(self) -> list[Step]:
-        """The steps run for one element of each result. A step that two need is run twice."""
-        steps = (self.steps[number] for x in self.results for number in self.needed_by(x))
-        return [step for step in steps if step.operation in OPERATIONS]
+        return [step for step in self._steps_run if step.operation in OPERATIONS]
 
     @property
     def costs(self) -> list[int]:
         """The cost, in instructions, of each step that is run for one element."""
-        return [
-            x.definition.cost * (4 if STORED[x.dtype].bytes > 4 else 1) for x in self._steps_taken
-        ]
+        steps = [(x.definition.cost, x.dtype) for x in self._steps_taken]
+        steps += zip((REDUCERS[x].cost for x in self.reducers), self.result_dtypes, strict=False)
+        return [cost * (4 if STORED[dtype].bytes > 4 else 1) for cost, dtype in steps]
 
     @property
     def cost(self) -> int:
@@ -186,16 +224,17 @@ class Epilogue(NamedTuple):
 
     @property
     def whole_loads(self) -> int:
-        """The loads from full-sized operands for one element. Each result makes its own."""
-        steps = (self.steps[number] for x in self.results for number in self.needed_by(x))
-        return sum(x.operation == "operand" and self.operands[x.number].is_whole for x in steps)
+        """The loads from full-sized operands for one element."""
+        loads = (x.number for x in self._steps_run if x.operation == "operand")
+        return sum(self.operands[number].is_whole for number in loads)
 
     @property
     def is_within_budget(self) -> bool:
         taken = [step.definition for step in self._steps_taken]
         return (
             len(self.steps) <= MAX_STEPS
-            and len(self.operands) <= _MAX_OPERANDS
+            and len(self.operands) <= _MAX_OPERANDS + MAX_WEIGHTED_SUMS * bool(self.reducers)
+            and len(self.reducers) <= MAX_RESULTS + MAX_WEIGHTED_SUMS
             and sum(x.cost for x in taken) <= _MAX_INSTRUCTIONS
             and sum(x.branches for x in taken) <= _MAX_BRANCHES
         )

@@ -138,3 +138,4 @@ class Plan:
     summary: str
     repacks: Mapping[int, Repack] = dataclasses.field(default_factory=dict)  # by position
     hermitian: bool = False  # the result of a Gram product is exactly so as it stands
+    slots: int = 0  # if rows are reduced, the states that each reducer leaves for one

@@ -58,6 +58,7 @@ class Feature(enum.Enum):
     INVARIANCE = "it is not batch-invariant"
     GATE = "it takes no second product"
     EPILOGUE = "it takes no epilogue"
+    REDUCTION = "it cannot reduce the product's rows"
     INDICES = "it takes no indices"
     SUMMED_PAIRS = "it cannot add up the products of repeated indices"
     SCALING = "it takes no alpha and beta"
@@ -211,6 +212,7 @@ class Problem:
             Feature.INVARIANCE: self.batch_invariant,
             Feature.GATE: self.is_gated,
             Feature.EPILOGUE: self.epilogue,
+            Feature.REDUCTION: self.reduces,
             Feature.INDICES: self.indexing,
             Feature.SUMMED_PAIRS: self.sums_pairs,
             Feature.SCALING: self.scaling,
@@ -294,6 +296,8 @@ class Problem:
         return bits_of(narrow.dtype if narrow else self.dtype_of(buffer))
 
     def buffer_bytes(self, buffer: Buffer) -> int:
+        if buffer == "c" and self.epilogue and self.reduces:
+            return self.outputs // self.epilogue.row_length * self.epilogue.state_bytes
         return ceil_div(self._elements[buffer] * self.stored_bits(buffer), 8)
 
     def outer(self, buffer: Buffer) -> Axis:
@@ -370,6 +374,11 @@ class Problem:
     @functools.cached_property
     def is_gated(self) -> bool:
         return self.epilogue is not None and self.epilogue.is_gated
+
+    @functools.cached_property
+    def reduces(self) -> bool:
+        """If so, c is never stored, and its strides only place the epilogue's operands."""
+        return self.epilogue is not None and bool(self.epilogue.reducers)
 
     @property
     def result_dtypes(self) -> list[str]:

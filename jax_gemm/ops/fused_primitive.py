@@ -1,6 +1,7 @@
 """A product with an epilogue. It is bound only while a shortcut is lowered, so it has no rules."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from jax_gemm import _compat
-from jax_gemm.lowering import trial
+from jax_gemm.lowering import reducers, trial
 from jax_gemm.lowering.fused import Factors, decide_fused
 from jax_gemm.lowering.host_epilogue import evaluate
 from jax_gemm.lowering.mesh.broadcasts import broadcast_from, shape_of
@@ -34,6 +35,9 @@ def fused_product(factors: Factors, epilogue: Epilogue, arrays: Sequence[Any]) -
 def _abstract_eval(
     a: Any, *_: Any, factors: Factors, epilogue: Epilogue, neighbours: Any = None
 ) -> list[Any]:
+    if epilogue.reducers:
+        types = reducers.result_types(epilogue, math.prod(factors.shape) // epilogue.row_length)
+        return [_compat.unsplit_like(a, x.shape, x.dtype) for x in types]
     avals = (
         _compat.unsplit_like(a, factors.shape, jax.numpy.dtype(x)) for x in epilogue.result_dtypes
     )

@@ -125,7 +125,11 @@ def _codes(choice: Choice) -> list[str]:
 def _kind(decision: Decision) -> list[str]:
     problem, epilogue = decision.choice.problem, decision.epilogue
     if epilogue is not None:
-        steps = ", ".join(dict.fromkeys(step.operation for step in epilogue.work))
+        names = (
+            *(step.operation for step in epilogue.work),
+            *(f"row {x}" for x in epilogue.reducers),
+        )
+        steps = ", ".join(dict.fromkeys(names))
         gate = " a second product and" if epilogue.is_gated else ""
         return [f"fused with{gate} {steps}"]
     if problem is not None and problem.gram:

@@ -94,7 +94,8 @@ def _epilogue_words(epilogue: Epilogue) -> list[str]:
     lists = {
         "epilogue": sorted(operations) or ["simple"],
         "reads": sorted(x.dtype for x in epilogue.operands if x.is_whole),
-        "stores": sorted(epilogue.result_dtypes[1:]),
+        "stores": [] if epilogue.reducers else sorted(epilogue.result_dtypes[1:]),
+        "reduces": sorted(epilogue.reducers),
     }
     words = [f"{name}={','.join(items)}" for name, items in lists.items() if items]
     return words + ["gated"] * epilogue.is_gated

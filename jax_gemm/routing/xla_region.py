@@ -201,7 +201,7 @@ def _after(region: Region, plain: Problem, is_loop: bool) -> list[Work]:
         is_folded = problem.scaling.xla_can_fold and plain.out_dtype == problem.out_dtype
     elif epilogue := problem.epilogue:
         is_simple = {step.operation for step in epilogue.work} <= FOLDED_BY_XLA
-        is_folded = is_simple and not (epilogue.is_gated or problem.grouping)
+        is_folded = is_simple and not (epilogue.is_gated or problem.grouping or problem.reduces)
     else:
         return []
     return [] if is_loop or is_folded else [epilogue_pass(problem, size)]

@@ -17,8 +17,15 @@ template <int kNumber>
 struct Operand;
 
 // Stored, and `of(product0, product1, read)`, where `read(Number<i>{})` gives operand i's element.
+// If its rows are reduced, also kHow, the type of a Term, and `in(terms)`. The generated struct
+// Terms then has all the results of one element, and an `of` that takes their shared steps once.
 template <int kNumber>
 struct Result;
+
+enum class Reducing { kSum, kMax, kMin, kArgmax, kArgmin, kLogsumexp };
+
+template <Reducing kHow, class Term>
+struct Reducer;
 
 template <class Stored_>
 struct PlainResult {

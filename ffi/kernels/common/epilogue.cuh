@@ -38,6 +38,9 @@ struct EpilogueBuffers {
   }
 };
 
+// For a lambda that is so long that it might become a call, which would put the sums in memory.
+#define JAX_GEMM_INLINED __attribute__((always_inline))
+
 template <int kCount, int kFirst = 0, class Visit>
 __forceinline__ void for_each_number(Visit visit) {
   if constexpr (kFirst < kCount) {

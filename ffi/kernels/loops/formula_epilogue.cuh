@@ -9,6 +9,9 @@
 
 namespace jax_gemm {
 
+// What an operand gives past the last column: zeros, or with no branch some of its own elements.
+enum class Edge { kZeros, kAnything, kNeverReached };
+
 // A thread's elements of one result, in a warp's rows. No operand is wider than a sum.
 template <int kNumber_>
 class SlabValues {
@@ -26,7 +29,10 @@ class SlabValues {
     int column;
     Word pairs[Config::kOperands ? Config::kOperands : 1][kColumns / 4][2];
 
-    __forceinline__ auto operator[](int at) const {
+    __forceinline__ auto operator[](int at) const { return of<Result<kNumber>>(at); }
+
+    template <class Formula>
+    __forceinline__ auto of(int at) const {
       const auto read = [&]<int kOperand>(Number<kOperand>) {
         using Stored = typename Operand<kOperand>::Stored;
         if constexpr (Operand<kOperand>::kScalar) {
@@ -38,7 +44,7 @@ class SlabValues {
         }
       };
       const auto* sum = slab.sums_ + column / 2 + at;
-      return Result<kNumber>::of(sum[0], sum[Config::kGated * Shape::kWidth / 2], read);
+      return Formula::of(sum[0], sum[Config::kGated * Shape::kWidth / 2], read);
     }
   };
 
@@ -53,14 +59,15 @@ class SlabValues {
     }
   }
 
-  template <int kColumns>
+  template <int kColumns, Edge kEdge = Edge::kZeros>
   __forceinline__ Stretch<kColumns> from(int column) const {
     Stretch<kColumns> stretch{*this, column};
     for_each_number<Config::kOperands>([&]<int kOperand>(Number<kOperand>) {
       if constexpr (!Operand<kOperand>::kScalar) {
 #pragma unroll
         for (int pair = 0; pair < kColumns / 4; ++pair) {
-          load_pair<kOperand>(stretch.pairs[kOperand][pair], pair % 2, column + pair / 2 * 8);
+          load_pair<kOperand, kEdge>(stretch.pairs[kOperand][pair], pair % 2,
+                                     column + pair / 2 * 8);
         }
       }
     });
@@ -68,16 +75,20 @@ class SlabValues {
   }
 
  private:
-  template <int kOperand>
+  template <int kOperand, Edge kEdge>
   __forceinline__ void load_pair(Word (&words)[2], int half, int column) const {
     using Own = Operand<kOperand>;
     using Stored = typename Own::Stored;
     const Stored* address = Own::kRow ? buffers_.template operand<kOperand>()
                                       : buffers_.template operand_at<kOperand>(row_offsets_[half]);
     address += Own::kColumnStride * first_column_;
+    if constexpr (kEdge == Edge::kAnything)
+      column = min(column, columns_left_ - 1 - Config::kEvenColumns);
     address += Own::kColumnStride * column;
+    const bool is_inside = kEdge != Edge::kZeros || column < columns_left_;
     const auto bits = [&](int step) -> Word {
-      if (Own::kColumnStride && column + step >= columns_left_) return 0;
+      if (kEdge == Edge::kAnything) step = min(step, columns_left_ - 1 - column);
+      if (kEdge == Edge::kZeros && Own::kColumnStride && column + step >= columns_left_) return 0;
       const Stored* own = address + step * Own::kColumnStride;
       if constexpr (sizeof(Stored) == 1) return *reinterpret_cast<const u8*>(own);
       if constexpr (sizeof(Stored) == 2) return *reinterpret_cast<const u16*>(own);
@@ -86,9 +97,9 @@ class SlabValues {
     };
     constexpr bool kTogether = Config::kEvenColumns && Own::kColumnStride;
     if constexpr (kTogether && sizeof(Stored) == 2) {
-      words[0] = column < columns_left_ ? *reinterpret_cast<const u32*>(address) : 0;
+      words[0] = is_inside ? *reinterpret_cast<const u32*>(address) : 0;
     } else if constexpr (kTogether && sizeof(Stored) == 4) {
-      const u64 both = column < columns_left_ ? *reinterpret_cast<const u64*>(address) : 0;
+      const u64 both = is_inside ? *reinterpret_cast<const u64*>(address) : 0;
       words[0] = both;
       words[1] = both >> 32;
     } else if constexpr (sizeof(Stored) == 2) {

@@ -1,11 +1,12 @@
-// Gives a main loop the scheduler and the epilogue for a product: dense and batched, indexed, or
-// ragged. The kernel includes the loop's own header, with its run_main_loop.
+// Gives a main loop the scheduler and the epilogue for a product: dense and batched, indexed,
+// ragged, or reduced. The kernel includes the loop's own header, with its run_main_loop.
 #pragma once
 
 #include "common/batch.cuh"
 #include "loops/formula_epilogue.cuh"
 #include "loops/grouped_rows.cuh"
 #include "loops/mirror_epilogue.cuh"
+#include "loops/reducing.cuh"
 #include "loops/run_scheduler.cuh"
 
 namespace jax_gemm {
@@ -13,7 +14,10 @@ namespace jax_gemm {
 template <class Config, class Loader, class Store>
 void multiply(const Loader& loader, Store store, const EpilogueBuffers& buffers,
               const StridedResult& c_layout, const Indices& indices, const DenseGrid& grid) {
-  if constexpr (Config::kGroupsRows) {
+  if constexpr (Config::kReduces) {
+    run_main_loop<Config>(WalkScheduler<Config>(grid, c_layout.columns), loader,
+                          ReducingEpilogue<Config>(buffers, c_layout, grid));
+  } else if constexpr (Config::kGroupsRows) {
     const GroupStore<Config, Store> own_rows(store, buffers, c_layout, indices.starts,
                                              grid.batch_sizes[0]);
     run_main_loop<Config>(GroupScheduler<Config>(grid, indices.starts), loader,

@@ -92,7 +92,7 @@ void run_main_loop(Scheduler scheduler, Loader loader, Epilogue epilogue) {
     has_more = scheduler.next(upcoming);
     if (has_more) start_tile<Config>(loader, upcoming);
     // A loop this long is not always unrolled, and the sums would then go to local memory.
-    for_each_number<Shape::kSlabs>([&]<int kSlab>(Number<kSlab>) {
+    for_each_number<Shape::kSlabs>([&]<int kSlab>(Number<kSlab>) JAX_GEMM_INLINED {
       if constexpr (Epilogue::kPreparesScratch) epilogue.prepare(tile, row(kSlab), scratch);
       reader.put_in_order(sums.slabs[kSlab]);
       epilogue.store(tile, row(kSlab), sums.slabs[kSlab], scratch);

@@ -24,7 +24,8 @@ extern "C" __global__ void __launch_bounds__(Geometry<Config>::kThreads, Config:
                    const __grid_constant__ SplitLayout layout,
                    const __grid_constant__ EpilogueBuffers extras,
                    const __grid_constant__ DenseGrid grid) {
-  multiply_split(PartsLoader{{parts, parts_layouts}, layout}, buffers, layout, extras, grid);
+  multiply_split<Config>(PartsLoader{{parts, parts_layouts}, layout}, buffers, layout, extras,
+                         grid);
 }
 
 }  // namespace jax_gemm

@@ -8,6 +8,7 @@
 
 #include "common/shared_memory.cuh"
 #include "loops/dense_scheduler.cuh"
+#include "loops/reducing.cuh"
 #include "split/guard.cuh"
 #include "split/strip_writer.cuh"
 
@@ -55,7 +56,7 @@ struct SplitScheduler {
 };
 
 // Each warp keeps the lines of its rows, and then of its columns, in its scratch.
-struct SplitEpilogue {
+struct LineKeeper {
   static constexpr int kWidth = Geometry<Config>::kWidth;
   static_assert(kWidth % kStripColumns == 0);
   static constexpr bool kPreparesScratch = true;
@@ -63,8 +64,6 @@ struct SplitEpilogue {
 
   const SplitBuffers& buffers;
   const SplitLayout& layout;
-  Strips strips;
-  StripWriter<Config> writer;
 
   void prepare(const Tile& tile, int row, u8* scratch) const {
     const Offsets matrices = layout.matrices(tile);
@@ -74,13 +73,44 @@ struct SplitEpilogue {
     fetch<kWidth>(held + kStripRows, buffers.b_lines, matrices.b, layout.b_lines, tile.column);
   }
 
-  void store(const Tile& tile, int row, Geometry<Config>::SlabSums& sums, u8* scratch) const {
+  void finish() const {}
+
+ protected:
+  static const Line* fetched(u8* scratch) {
     wait_for_async_copies();
     __syncwarp();
-    store_strips<0>(tile, row, sums, reinterpret_cast<const Line*>(scratch));
+    return reinterpret_cast<const Line*>(scratch);
   }
 
-  void finish() const {}
+  // In two steps, which stay in range wherever the result does.
+  static void unscale(const Line* rows, const Line* columns, float* sums) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int at = 0; at < kStripColumns / 2; ++at) {
+      const float root = rows[row_of(lane, at)].root * columns[column_of(lane, at)].root;
+      sums[at] = sums[at] * root * root;
+    }
+  }
+
+ private:
+  template <int kCount>
+  static void fetch(Line* held, const Line* lines, i64 matrix, int count, int first) {
+#pragma unroll
+    for (int round = 0; round < kCount; round += 32) {
+      const int at = round + lane_index();
+      if (at < kCount)
+        copy_chunk_async(held + at, lines + matrix * count + min(first + at, count - 1));
+    }
+  }
+};
+
+struct SplitEpilogue : LineKeeper {
+  Strips strips;
+  StripWriter<Config> writer;
+
+  void store(const Tile& tile, int row, Geometry<Config>::SlabSums& sums, u8* scratch) const {
+    store_strips<0>(tile, row, sums, fetched(scratch));
+  }
 
  private:
   // A loop this long is not always unrolled, and the sums would then go to local memory.
@@ -99,16 +129,6 @@ struct SplitEpilogue {
     }
     if constexpr (kFirst + kStripColumns < kWidth)
       store_strips<kFirst + kStripColumns>(tile, row, sums, rows);
-  }
-
-  template <int kCount>
-  static void fetch(Line* held, const Line* lines, i64 matrix, int count, int first) {
-#pragma unroll
-    for (int round = 0; round < kCount; round += 32) {
-      const int at = round + lane_index();
-      if (at < kCount)
-        copy_chunk_async(held + at, lines + matrix * count + min(first + at, count - 1));
-    }
   }
 
   bool is_ours(u32 matrix, int row, int column, const Line* rows, const Line* columns,
@@ -131,26 +151,47 @@ struct SplitEpilogue {
     }
     return Config::kBatchInvariant || !routes;  // the later routes then overwrite their elements
   }
+};
 
-  // In two steps, which stay in range wherever the result does.
-  static void unscale(const Line* rows, const Line* columns, float* sums) {
-    const int lane = lane_index();
-#pragma unroll
-    for (int at = 0; at < kStripColumns / 2; ++at) {
-      const float root = rows[row_of(lane, at)].root * columns[column_of(lane, at)].root;
-      sums[at] = sums[at] * root * root;
-    }
+// No verdict is kept for a strip, as those would take room in proportion to the product. So if any
+// strip fails, the SIMT kernel computes them all.
+template <class Config>
+struct SplitReducing : LineKeeper {
+  ReducingEpilogue<Config> reducing;
+
+  __forceinline__ void store(const Tile& tile, int row, Geometry<Config>::SlabSums& sums,
+                             u8* scratch) {
+    const Line* rows = fetched(scratch);
+    for_each_number<kWidth / kStripColumns>([&]<int kStrip>(Number<kStrip>) JAX_GEMM_INLINED {
+      constexpr int kFirst = kStrip * kStripColumns;
+      const Line* columns = rows + kStripRows + kFirst;
+      const Route route =
+          judge(rows, columns, layout.a_lines - row, layout.b_lines - tile.column - kFirst,
+                layout.depth, sums + kFirst / 2);
+      if (route != Route::kFast && lane_index() == 0) {
+        buffers.verdicts->wanted[static_cast<int>(Route::kIeee)] = 1;
+      }
+      unscale(rows, columns, sums + kFirst / 2);
+    });
+    reducing.store(tile, row, sums, scratch);
   }
 };
 
-template <class Loader>
+template <class Config, class Loader>
 void multiply_split(const Loader& loader, const SplitBuffers& buffers, const SplitLayout& layout,
                     const EpilogueBuffers& extras, const DenseGrid& grid) {
-  if (Config::kSlow && !is_wanted(*buffers.verdicts, Route::kSlow)) return;
-  const Strips strips{*buffers.verdicts, layout.strips};
-  const StripWriter<Config> writer(buffers.c, extras, layout.m, layout.n);
-  run_main_loop<Config>(SplitScheduler{DenseScheduler<Config>(grid), strips}, loader,
-                        SplitEpilogue{buffers, layout, strips, writer});
+  if constexpr (Config::kReduces) {
+    const i64 rows = layout.m.size, columns = layout.n.size;
+    const StridedResult product{rows, columns, columns, {rows * columns}};
+    run_main_loop<Config>(WalkScheduler<Config>(grid, columns), loader,
+                          SplitReducing<Config>{{buffers, layout}, {extras, product, grid}});
+  } else {
+    if (Config::kSlow && !is_wanted(*buffers.verdicts, Route::kSlow)) return;
+    const Strips strips{*buffers.verdicts, layout.strips};
+    const StripWriter<Config> writer(buffers.c, extras, layout.m, layout.n);
+    run_main_loop<Config>(SplitScheduler{DenseScheduler<Config>(grid), strips}, loader,
+                          SplitEpilogue{{buffers, layout}, strips, writer});
+  }
 }
 
 }  // namespace jax_gemm

@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
                    const __grid_constant__ SplitLayout layout,
                    const __grid_constant__ EpilogueBuffers extras,
                    const __grid_constant__ DenseGrid grid) {
-  multiply_split(PartsLoader{{a, b}, layout}, buffers, layout, extras, grid);
+  multiply_split<Config>(PartsLoader{{a, b}, layout}, buffers, layout, extras, grid);
 }
 
 }  // namespace jax_gemm

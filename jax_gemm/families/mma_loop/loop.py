@@ -40,6 +40,7 @@ def config(tiling: Tiling) -> Fields:
         "BLines": lines(layout.alignment(problem, "b"), layout.has_whole_pieces(problem, "b")),
         "kBatchAxes": len(problem.batch),
         **widening.config(problem),
+        **tiling.reducing_config(),
     }
 
 

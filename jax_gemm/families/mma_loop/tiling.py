@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_gemm.families.mma_loop import layout
-from jax_gemm.families.parts import tile_grid, widening
+from jax_gemm.families.parts import reducing, tile_grid, widening
 from jax_gemm.families.parts.occupancy import resident_blocks
 from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE, STAGED_BYTES, TileGrid, soft_max
 from jax_gemm.model.device import Device
@@ -102,7 +102,11 @@ class Tiling(TileGrid):
 
     @property
     def warps(self) -> int:
-        return self.tile_m // self.warp_m * (self.tile_n // WARP_COLUMNS)
+        return self.tile_m // self.warp_m * self.column_warps
+
+    @property
+    def column_warps(self) -> int:
+        return self.tile_n // WARP_COLUMNS
 
     @functools.cached_property
     def _alignments(self) -> list[int]:
@@ -135,6 +139,8 @@ class Tiling(TileGrid):
         has_narrow_copies = min(self._alignments) < CHUNK_BYTES
         if problem.dtype == "float64":
             return 16 if has_narrow_copies else 32
+        if problem.reduces:
+            return 16 if self.parts > 1 or reducing.most_sums(problem) < 128 else 32
         if self.parts > 1:
             has_more_sums = self.compensated or problem.batch_invariant
             return 16 if has_more_sums or self.parts > 2 or self.depth_bytes > DEPTHS[0] else 32
@@ -189,8 +195,12 @@ class Tiling(TileGrid):
         return self._resident(self.stages)
 
     @property
+    def most_clusters(self) -> int:
+        return self.resident_blocks * self.device.multiprocessors
+
+    @property
     def clusters(self) -> int:
-        return min(self.cluster_tiles, self.resident_blocks * self.device.multiprocessors)
+        return min(self.cluster_tiles, self.most_clusters)
 
     @property
     def _multiplying_cycles(self) -> float:
@@ -232,17 +242,18 @@ class Tiling(TileGrid):
 
         piece = min(tile_grid.result_alignment(problem) * problem.element_bytes("c"), CHUNK_BYTES)
         storing = (4 + 8 * problem.element_bytes("c") / piece) * len(problem.result_dtypes)
-        each_element = storing * (1 + problem.gram) + (
+        each_element = storing * (1 + problem.gram - problem.reduces) + (
             problem.epilogue.cost if problem.epilogue else 0
         )
         epilogue = self.tile_m * self.width * each_element / _INSTRUCTIONS_PER_CYCLE
         # Resident blocks hide a part of each other's epilogues. The loop has one step to spare.
         blocks = self.k_blocks * problem.pairs / problem.batch_size + _STEP_BYTES / self.depth_bytes
+        tiles *= self.runs.length
         return tiles * (blocks * k_block + (epilogue + _MEMORY_LATENCY_CYCLES) / together)
 
     def with_partial_sums(self) -> "Tiling | None":
         """The same tiles with each sum split among the idle multiprocessors, if it can be."""
-        idle = self.resident_blocks * self.device.multiprocessors // self.cluster_tiles
+        idle = self.most_clusters // self.cluster_tiles
         splits = min(idle, self.k_blocks * self.depth_bytes // _LEAST_SPLIT_BYTES)
         if splits < 2 or self.problem.indexing or not tile_grid.may_share_sums(self.problem):
             return None
@@ -252,7 +263,9 @@ class Tiling(TileGrid):
 
 def tiling_of(problem: Problem, device: Device, tiles: Tiles) -> Tiling:
     """`problem` is not yet staged."""
-    tiling = Tiling(layout.stage(problem, tiles.in_place)[0], device, *tiles[:4])
+    staged = layout.stage(problem, tiles.in_place)[0]
+    warp_bytes = reducing.WARP_BYTES if problem.reduces else STAGED_BYTES
+    tiling = Tiling(staged, device, *tiles[:4], warp_bytes=warp_bytes)
     return (tiles.shares_sums and tiling.with_partial_sums()) or tiling
 
 

@@ -47,7 +47,7 @@ def tile_count(problem: Problem, tile_m: int, tile_n: int) -> int:
 
 
 def extent_refusal(problem: Problem, tile_side: int) -> str | None:
-    tiles = tile_count(problem, tile_side, tile_side)
+    tiles = tile_count(problem, tile_side, problem.n.size if problem.reduces else tile_side)
     if max(problem.m.size, problem.n.size, problem.k_size, tiles) > MAX_EXTENT:
         return f"M, N, K and the number of tiles must each be at most {MAX_EXTENT}"
     return None

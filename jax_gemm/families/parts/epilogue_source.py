@@ -4,6 +4,7 @@ Only our own tables and numbers go into it.
 """
 
 import struct
+from collections.abc import Iterable, Iterator, Sequence
 
 from jax_gemm.model.elements import FP8_RESULTS, HALF_FLOATS, STORED
 from jax_gemm.model.epilogue import Broadcast, Epilogue, Step
@@ -24,7 +25,10 @@ def epilogue_source(problem: Problem) -> str:
         stored = STORED[problem.out_dtype].kernel_type
         return f"template <> struct Result<0> : PlainResult<{stored}> {{}};"
     operands = (_operand(problem, *pair) for pair in enumerate(epilogue.operands))
-    return "\n".join([*operands, *(_result(epilogue, at) for at in range(len(epilogue.results)))])
+    stored_results = (_result(epilogue, at) for at in range(len(epilogue.results)))
+    return "\n".join(
+        [*operands, *(_reduced_results(epilogue) if epilogue.reducers else stored_results)]
+    )
 
 
 def epilogue_config(problem: Problem) -> dict[str, int]:
@@ -35,6 +39,7 @@ def epilogue_config(problem: Problem) -> dict[str, int]:
         "kResults": len(problem.result_dtypes),
         "kAddend": -1 if addend is None else addend,
         "kGated": problem.is_gated,
+        "kReduces": problem.reduces,
     }
 
 
@@ -53,22 +58,44 @@ def _operand(problem: Problem, number: int, operand: Broadcast) -> str:
 def _result(epilogue: Epilogue, number: int) -> str:
     last = epilogue.results[number]
     stored = STORED[epilogue.steps[last].dtype].kernel_type
-    lines = []
-    for at in epilogue.needed_by(last):
-        step = epilogue.steps[at]
-        code = _expression(epilogue, step)
-        if at == last and step.operation == "convert" and step.dtype in HALF_FLOATS:
-            code = f"converted<float, float>(v{step.inputs[0]})"  # storing it rounds it
-        lines.append(f"    const {_value_type(step.dtype)} v{at} = {code};")
-    body = "\n".join(lines)
     return f"""template <> struct Result<{number}> {{
   using Stored = {stored};
-  template <class Sum, class Read>
-  static __forceinline__ SumOf<Stored> of(Sum product0, Sum product1, const Read& read) {{
-{body}
-    return v{last};
-  }}
+{_function("SumOf<Stored>", _lines(epilogue, [last]), f"v{last}")}
 }};"""
+
+
+def _reduced_results(epilogue: Epilogue) -> Iterator[str]:
+    # Unsigned sums wrap around.
+    each = zip(epilogue.reducers, epilogue.result_dtypes, strict=True)
+    types = [STORED[x].kernel_type if name == "sum" else _value_type(x) for name, x in each]
+    members = " ".join(f"{x} term{number};" for number, x in enumerate(types))
+    values = ", ".join(f"{x}(v{at})" for x, at in zip(types, epilogue.results, strict=True))
+    function = _function("Terms", _lines(epilogue, epilogue.results), f"{{{values}}}")
+    yield f"struct Terms {{\n  {members}\n{function}\n}};"
+    for number, (name, term) in enumerate(zip(epilogue.reducers, types, strict=True)):
+        yield f"""template <> struct Result<{number}> : PlainResult<{term}> {{
+  using Term = {term};
+  static constexpr Reducing kHow = Reducing::k{name.capitalize()};
+  static Term& in(Terms& terms) {{ return terms.term{number}; }}
+}};"""
+
+
+def _function(returned: str, lines: Iterable[str], value: str) -> str:
+    body = "\n".join(lines)
+    return f"""  template <class Sum, class Read>
+  static __forceinline__ {returned} of(Sum product0, Sum product1, const Read& read) {{
+{body}
+    return {value};
+  }}"""
+
+
+def _lines(epilogue: Epilogue, results: Sequence[int]) -> Iterator[str]:
+    for at in sorted({at for result in results for at in epilogue.needed_by(result)}):
+        step = epilogue.steps[at]
+        code = _expression(epilogue, step)
+        if at in results and step.operation == "convert" and step.dtype in HALF_FLOATS:
+            code = f"converted<float, float>(v{step.inputs[0]})"  # storing it rounds it
+        yield f"    const {_value_type(step.dtype)} v{at} = {code};"
 
 
 def _value_type(dtype: str) -> str:

@@ -129,7 +129,7 @@ def moved_bytes(problem: Problem) -> float:
 
 def further_result_bytes(problem: Problem) -> int:
     dtypes = problem.last_steps.result_dtypes[1:] if problem.last_steps else []
-    return problem.outputs * sum(STORED[dtype].bytes for dtype in dtypes)
+    return (not problem.reduces) * problem.outputs * sum(STORED[dtype].bytes for dtype in dtypes)
 
 
 def epilogue_bytes(problem: Problem) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from jax_gemm.families.parts import arguments, estimates, partial_sums, widening
+from jax_gemm.families.parts import arguments, estimates, partial_sums, reducing, widening
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.source import Fields
 from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES, innermost_first, result_alignment
@@ -19,6 +19,7 @@ FEATURES = {
     Feature.SUMMED_PAIRS,
     Feature.GROUPS,
     Feature.EPILOGUE,
+    Feature.REDUCTION,
     Feature.GATE,
     Feature.INVARIANCE,
     Feature.NARROW_OPERAND,
@@ -34,7 +35,8 @@ def refusal(staged: Problem, repacks: Mapping[int, Repack], least_depth: int) ->
         return "its sums over pairs are too long"
     if len(staged.batch) > MAX_BATCH_AXES:
         return f"its batch does not reduce to {MAX_BATCH_AXES} axes"
-    return _epilogue_refusal(staged, repacks) or arguments.extent_refusal(staged, _LEAST_SIDE)
+    cause = reducing.refusal(staged) or _epilogue_refusal(staged, repacks)
+    return cause or arguments.extent_refusal(staged, _LEAST_SIDE)
 
 
 def _epilogue_refusal(staged: Problem, repacks: Mapping[int, Repack]) -> str | None:

@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import math
 
-from jax_gemm.families.parts import partial_sums
+from jax_gemm.families.parts import partial_sums, reducing
+from jax_gemm.families.parts.source import Fields
 from jax_gemm.model.elements import CHUNK_BYTES, is_exact
 from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.plan import Words
@@ -34,6 +35,39 @@ class TileGrid(abc.ABC):
         """In the persistent grid."""
 
     @property
+    @abc.abstractmethod
+    def most_clusters(self) -> int:
+        """That the GPU holds at once."""
+
+    @property
+    @abc.abstractmethod
+    def column_warps(self) -> int:
+        """The warps among which a tile's columns are divided."""
+
+    @property
+    def turns(self) -> int:
+        """The groups of warps that take a block's tiles in turn."""
+        return 1
+
+    @functools.cached_property
+    def runs(self) -> reducing.Runs:
+        """Of a row of cluster tiles. Unless it is reduced, each tile is a run of its own."""
+        problem, tile = self.problem, (self.tile_m * self.cluster_m, self.width * self.cluster_n)
+        if not problem.reduces:
+            return reducing.Runs(ceil_div(problem.n.size, tile[1]), 1)
+        slots = self.turns * self.column_warps
+        return reducing.runs(problem, tile, self.most_clusters, slots, self.turns)
+
+    @property
+    def slots(self) -> int:
+        return self.problem.reduces * self.runs.number * self.turns * self.column_warps
+
+    def reducing_config(self) -> Fields:
+        if not self.problem.reduces:
+            return {}
+        return reducing.config(self.problem, math.prod(self.runs) * self.width, self.turns)
+
+    @property
     def width(self) -> int:
         """The columns of the result in one tile."""
         return self.tile_n // (2 if self.problem.is_gated else 1)
@@ -49,7 +83,8 @@ class TileGrid(abc.ABC):
 
     @property
     def columns(self) -> int:
-        return ceil_div(self.problem.n.size, self.width * self.cluster_n)
+        """Here and below, a run of tiles counts as one."""
+        return self.runs.number
 
     @property
     def matrix_tiles(self) -> int:
@@ -66,7 +101,7 @@ class TileGrid(abc.ABC):
 
     @property
     def waves(self) -> int:
-        return ceil_div(self.cluster_tiles, self.clusters)
+        return ceil_div(self.cluster_tiles, self.clusters) * self.runs.length
 
     @functools.cached_property
     def k_blocks(self) -> int:
@@ -79,6 +114,8 @@ class TileGrid(abc.ABC):
     @property
     def band_rows(self) -> int:
         """The height, in cluster tiles, at which one wave covers a square of the result."""
+        if self.problem.reduces:  # the runs of a row of tiles share its part of a
+            return 1
         aspect = self.tile_n * self.cluster_n / (self.tile_m * self.cluster_m)
         return max(1, min(self.rows, round(math.sqrt(self.clusters * aspect))))
 

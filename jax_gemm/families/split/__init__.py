@@ -37,8 +37,13 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return f"it takes float32 and complex64, not {problem.dtype}"
     if problem.epilogue and problem.position("c") in _stage(problem)[1]:
         return "its result would be copied after the epilogue"
+    if problem.reduces and problem.dtype != "float32":
+        return "it reduces only real products"
+    if problem.reduces and (cause := simt.refusal(_stage(problem)[0], device)):
+        return cause
     longest = max(problem.m.size, problem.n.size, problem.k_size)
-    if max(longest, arguments.tile_count(problem, 8, 32)) > _MAX_EXTENT:
+    tiles = arguments.tile_count(problem, 8, problem.n.size if problem.reduces else 32)
+    if max(longest, tiles) > _MAX_EXTENT:
         return f"M, N, K and the number of tiles must each be at most {_MAX_EXTENT}"
     return None
 
@@ -49,8 +54,11 @@ def work(problem: Problem, device: Device) -> list[Work]:
     cut, product = _route_work(staged, device, slow=False)
     launches = [cut._replace(temporary_bytes=sum(scratch.scratch_bytes(staged))), product]
     if problem.a.ranges_widely or problem.b.ranges_widely:
-        launches += _route_work(staged, device, slow=True)
-    return [*estimates.copies(staged, repacks), *launches, *estimates.epilogue(problem)]
+        launches += (
+            simt.work(staged, device) if problem.reduces else _route_work(staged, device, slow=True)
+        )
+    launches += () if problem.reduces else estimates.epilogue(problem)  # its tiling counts that
+    return [*estimates.copies(staged, repacks), *launches]
 
 
 def _route_work(staged: Problem, device: Device, slow: bool) -> tuple[Work, Work]:
@@ -87,17 +95,24 @@ def configurations(problem: Problem, device: Device) -> list[Widths]:
 def plan(problem: Problem, device: Device, widths: Widths) -> Plan:
     (problem, repacks), loop = _stage(problem), _loop_of(device)
     fast = loop.tiling_of(problem, device, widths.fast, slow=False)
-    slow_tiles = widths.slow or loop.ranked(problem, device, slow=True)[0]
-    slow = loop.tiling_of(problem, device, slow_tiles, slow=True)
-    launches = (
-        scratch.cut(problem, device, slow=False),
-        loop.launch(problem, fast, slow=False),
-        scratch.cut(problem, device, slow=True),
-        loop.launch(problem, slow, slow=True),
-        _ieee(problem, device),
-    )
+    launches = [scratch.cut(problem, device, slow=False), loop.launch(problem, fast, slow=False)]
+    if problem.reduces:
+        launches.append(_ieee_rows(problem, device, fast.slots))
+    else:
+        slow_tiles = widths.slow or loop.ranked(problem, device, slow=True)[0]
+        slow = loop.tiling_of(problem, device, slow_tiles, slow=True)
+        launches += scratch.cut(problem, device, slow=True), loop.launch(problem, slow, slow=True)
+        launches.append(_ieee(problem, device))
     summary = f"{('one float16 part', 'two float16 parts')[problem.highest]}, {fast}"
-    return Plan(Passes(launches, scratch.scratch_bytes(problem)), summary, repacks, hermitian=True)
+    passes = Passes(tuple(launches), scratch.scratch_bytes(problem))
+    return Plan(passes, summary, repacks, hermitian=True, slots=fast.slots)
+
+
+def _ieee_rows(problem: Problem, device: Device, slots: int) -> Launch:
+    tile = simt.plain_tile(problem, device)
+    launch = simt.reducing_launch(problem, device, tile, "split/ieee_rows.cuh", slots)
+    verdicts = Pointer(problem.signature.scratch)
+    return dataclasses.replace(launch, arguments=(*launch.arguments, verdicts))
 
 
 def _ieee(problem: Problem, device: Device) -> Launch:
@@ -115,7 +130,14 @@ def _ieee(problem: Problem, device: Device) -> Launch:
 
 FAMILY = Family(
     "split",
-    {Feature.SCALING, Feature.GRAM, Feature.EPILOGUE, Feature.INVARIANCE, Feature.REAL_OPERAND},
+    {
+        Feature.SCALING,
+        Feature.GRAM,
+        Feature.EPILOGUE,
+        Feature.REDUCTION,
+        Feature.INVARIANCE,
+        Feature.REAL_OPERAND,
+    },
     refusal,
     plan,
     configurations,

@@ -20,7 +20,8 @@ _LONGEST_CHAIN = 4096
 def _is_careful(real: Problem, device: Device) -> bool:
     """For small results, where XLA is at its most accurate because it splits each sum."""
     is_small = arguments.tile_count(real, 128, WARP_COLUMNS) <= device.multiprocessors
-    return real.highest and not real.batch_invariant and (is_small or real.n.size <= WARP_COLUMNS)
+    is_free = not (real.batch_invariant or real.reduces)
+    return real.highest and is_free and (is_small or real.n.size <= WARP_COLUMNS)
 
 
 def tiling_of(problem: Problem, device: Device, tiles: Tiles, slow: bool) -> Tiling:

@@ -3,11 +3,12 @@
 import functools
 from typing import NamedTuple
 
+from jax_gemm.families.parts import reducing
 from jax_gemm.families.parts.source import Fields, kernel_source
 from jax_gemm.families.split import product, scratch
 from jax_gemm.families.wgmma_loop import loop
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
-from jax_gemm.families.wgmma_loop.tiling import CLUSTERS, Tiling
+from jax_gemm.families.wgmma_loop.tiling import Tiling
 from jax_gemm.model.device import Device
 from jax_gemm.model.plan import Launch
 from jax_gemm.model.problem import Problem
@@ -38,7 +39,10 @@ def ranked(problem: Problem, device: Device, slow: bool) -> list[Width]:
     # With several parts a thread holds several sums an element. Mirroring is slow to compile.
     has_parts = scratch.part_count(problem, slow) > 1
     widest = 128 if has_parts or problem.epilogue else 192 if problem.gram else 256
-    widths = (Width(x, *cluster) for x in range(widest, 0, -BOX_SIDE) for cluster in CLUSTERS)
+    if problem.reduces and reducing.most_sums(problem) < widest:  # a thread has a sum a column
+        widest = BOX_SIDE
+    clusters = tiling_of(problem, device, Width(BOX_SIDE, 1, 1), slow).cluster_shapes
+    widths = (Width(x, *cluster) for x in range(widest, 0, -BOX_SIDE) for cluster in clusters)
     options = {width: tiling_of(problem, device, width, slow) for width in widths}
     # Careful tiles are slow, so only for one wave, or where wider ones would be half empty.
     careful = [
@@ -56,7 +60,8 @@ def _is_careful(tiling: Tiling) -> bool:
     They serve small results, where XLA is at its most accurate because it splits each sum.
     """
     problem = tiling.problem
-    return problem.highest and tiling.tile_n == BOX_SIDE and not problem.batch_invariant
+    is_free = not (problem.batch_invariant or problem.reduces)
+    return problem.highest and tiling.tile_n == BOX_SIDE and is_free
 
 
 def loads(tiling: Tiling) -> dict[str, float]:

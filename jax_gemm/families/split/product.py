@@ -24,7 +24,8 @@ def of_one_part(problem: Problem, slow: bool) -> Problem:
     k = Axis(problem.k_size, a_k, b_k, 0)
     sides = operands_of_type(scratch.part_dtype(slow))
     real = Problem((batch,), m, n, (k,), *sides, "float32", problem.highest, gram=problem.gram)
-    return dataclasses.replace(real, batch_invariant=problem.batch_invariant)
+    epilogue = problem.epilogue if problem.reduces else None  # which changes the tiles' order
+    return dataclasses.replace(real, epilogue=epilogue, batch_invariant=problem.batch_invariant)
 
 
 def warp_bytes(columns: int) -> int:
@@ -47,6 +48,7 @@ def config(problem: Problem, slow: bool) -> Fields:
         "kSlow": slow,
         "kLoops": len(problem.batch_loops),
         "kAlignedPairs": problem.n.c == 1 and math.gcd(*others) % 2 == 0 and not one_by_one,
+        "kEvenColumns": problem.n.size % 2 == 0,
         "A": _operand_config(a),
         "B": _operand_config(b),
     }

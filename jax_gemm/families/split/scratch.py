@@ -212,7 +212,7 @@ def scratch_bytes(problem: Problem) -> tuple[int, ...]:
     a, b = operands_of(problem)
     rows, columns, choices_at = strip_counts(problem)
     strips = problem.batch_size * rows * columns
-    verdicts = CHUNK_BYTES + strips
+    verdicts = CHUNK_BYTES + (0 if problem.reduces else strips)
     if problem.batch_invariant:  # two bits for each element
         verdicts = choices_at + strips * math.prod(_STRIP) // 4
     return (verdicts, *a.scratch_bytes, *(() if problem.gram else b.scratch_bytes))

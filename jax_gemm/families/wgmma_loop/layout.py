@@ -76,6 +76,8 @@ def each_result(problem: Problem) -> list[Problem]:
 
 
 def has_aligned_result(problem: Problem) -> bool:
+    if problem.reduces:
+        return True
     problem = min(each_result(problem), key=lambda each: each.element_bytes("c"))
     whole_chunks = problem.n.size * problem.element_bytes("c") % _ALIGNMENT_BYTES == 0
     return whole_chunks if problem.groups_rows else is_mappable(problem, "c")

@@ -49,6 +49,7 @@ def config(tiling: Tiling) -> Fields:
         "kBBatchMask": batch_mask("b"),
         "Wgmma": "TileWgmma",
         **widening.config(problem),
+        **tiling.reducing_config(),
         **({"In": "u8", "kScalesByBox": tiling.scales_by_box} if problem.multiplies_codes else {}),
         **({"kStepsARound": tiling.steps_a_round} if isinstance(tiling, WideningTiling) else {}),
     }

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from jax_gemm.families.parts import tile_grid
+from jax_gemm.families.parts import reducing, tile_grid
 from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE, WARP_ROWS, TileGrid, soft_max
 from jax_gemm.families.wgmma_loop import layout, narrow
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
@@ -98,8 +99,8 @@ class Tiling(TileGrid):
     splits: int = 1
     warp_bytes: int | None = None  # each warp's scratch, for an epilogue that needs its own size
     depth_bytes = _LINE_BYTES
+    column_warps = 1
     tiles: ClassVar[tuple[tuple[int, int, bool], ...]] = TILES
-    cluster_shapes: ClassVar[tuple[tuple[int, int], ...]] = CLUSTERS
 
     def __str__(self) -> str:
         turns = " in ping-pong" if self.ping_pong else ""
@@ -110,8 +111,22 @@ class Tiling(TileGrid):
         )
 
     @property
+    def cluster_shapes(self) -> Sequence[tuple[int, int]]:
+        return [x for x in CLUSTERS if x[1] == 1] if self.problem.reduces else CLUSTERS
+
+    @property
+    def turns(self) -> int:
+        return 1 + self.ping_pong
+
+    @property
     def is_legal(self) -> bool:
         problem = self.problem
+        sums = self.tile_m * self.tile_n // (128 if self.ping_pong else 256)
+        if problem.reduces:
+            # The compiler would not unroll two slabs, and so would keep their sums in memory.
+            is_one_slab = sums == self.tile_n // 2
+            most = min(self._most_sums, reducing.most_sums(problem) - 32 * self.ping_pong)
+            return is_one_slab and sums <= max(most, 32) and self.width % reducing.STRETCH == 0
         line = _LINE_BYTES // min(STORED[dtype].bytes for dtype in problem.result_dtypes)
         # The copy engine stores whole lines, which must not reach into the next tile.
         if self.aligned_result and self.width < line:
@@ -120,7 +135,6 @@ class Tiling(TileGrid):
         in_place = self.aligned_result and problem.last_steps and problem.last_steps.in_place
         if (in_place and self.width % line) or (problem.is_gated and self.width % BOX_SIDE):
             return False
-        sums = self.tile_m * self.tile_n // (128 if self.ping_pong else 256)
         if problem.multiplies_codes:  # a stage's own sums take registers until the epilogue
             return sums <= self._most_sums and sums + self.tile_n // 2 <= 192
         return sums <= self._most_sums
@@ -149,7 +163,8 @@ class Tiling(TileGrid):
             return 64
         loads = [operand for operand in epilogue.operands if not operand.is_scalar]
         is_light = len(loads) <= 1 and not any(x.is_whole for x in loads) and epilogue.cost <= 16
-        is_plain = self.aligned_result and not problem.grouping and len(epilogue.results) <= 2
+        is_plain = self.aligned_result and not (problem.grouping or problem.reduces)
+        is_plain &= len(epilogue.results) <= 2
         return 192 if is_light and is_plain else 128
 
     @property
@@ -157,9 +172,13 @@ class Tiling(TileGrid):
         return self.cluster_m * self.cluster_n
 
     @property
+    def most_clusters(self) -> int:
+        return max(1, self.device.multiprocessors // self.cluster)
+
+    @property
     def clusters(self) -> int:
         """The fewest clusters that add no wave. More would only contend for L2 and for power."""
-        most = min(self.cluster_tiles, max(1, self.device.multiprocessors // self.cluster))
+        most = min(self.cluster_tiles, self.most_clusters)
         if self.problem.grouping or self.problem.sums_pairs:  # their tiles take uneven times
             return most
         return ceil_div(self.cluster_tiles, ceil_div(self.cluster_tiles, most))
@@ -176,11 +195,13 @@ class Tiling(TileGrid):
     @property
     def stores_boxes(self) -> bool:
         """Whether the copy engine stores the results."""
-        return self.aligned_result
+        return self.aligned_result and not self.problem.reduces
 
     @property
     def _store_bytes(self) -> int:
         """The scratch that a warp's stores need."""
+        if self.problem.reduces:
+            return reducing.WARP_BYTES
         unaligned = 8 * (512 + max(16, 8 * self.problem.element_bytes("c")))
         return 2 * WARP_ROWS * _LINE_BYTES if self.aligned_result else unaligned
 
@@ -214,6 +235,8 @@ class Tiling(TileGrid):
     @property
     def least_cycles(self) -> float:
         """For a tiling with no clusters: a lower bound on `cycles` for all of its `_options`."""
+        if self.problem.reduces:  # a cluster would change its runs
+            return 0
         a, b = _line_layouts(self.problem)
         rows, columns = a.fetched(self.tile_m), b.fetched(self.tile_n)
         # At best a cluster shares the larger operand, and keeps twice as many blocks loading.
@@ -243,7 +266,7 @@ class Tiling(TileGrid):
         boxed_n, k_block = round_up(self.tile_n, BOX_SIDE), self._k_block_cycles(lines)
         # An unaligned row takes as long to store whatever its length.
         epilogue = self.tile_m * (0.055 * boxed_n if self.aligned_result else 27)
-        epilogue *= 3 if self.problem.gram else 1
+        epilogue *= 3 if self.problem.gram else not self.problem.reduces
         # Ping-pong hides most of each epilogue but the last.
         each_tile, once = (0.25 * epilogue, epilogue) if self.ping_pong else (epilogue, 0)
         if fused := self.problem.epilogue:
@@ -262,7 +285,7 @@ class Tiling(TileGrid):
         elif self.parts == 1 and self.tile_m * self.tile_n <= 128 * 128:
             # Small tiles load more for each product, and that power comes out of the clock rate.
             computing += 0.05 * max(0, computing - COOL_CYCLES)
-        busy_blocks = block_tiles / waves
+        busy_blocks = block_tiles * self.runs.length / waves
         rate = min(_MEMORY_BYTES_PER_CYCLE, _BLOCK_BYTES_PER_CYCLE * busy_blocks)
         moving = self.problem.bytes / rate + 0.3 * waves * self.k_blocks * lines
         return soft_max(computing, moving, power=6) + self._adding_cycles

@@ -1,6 +1,7 @@
 """The tilings of the Hopper main loop for a b that is widened, which it computes transposed."""
 
 import math
+from collections.abc import Sequence
 
 from jax_gemm.families.parts import widening
 from jax_gemm.families.parts.tile_grid import STAGED_BYTES
@@ -22,7 +23,10 @@ _UNHIDDEN_MULTIPLYING = 1.07
 class WideningTiling(Tiling):
     depth_bytes = WIDENED_DEPTH_BYTES
     tiles = TILES
-    cluster_shapes = ((1, 1),)
+
+    @property
+    def cluster_shapes(self) -> Sequence[tuple[int, int]]:
+        return [(1, 1)]
 
     @property
     def is_legal(self) -> bool:

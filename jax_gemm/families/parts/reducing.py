@@ -1,0 +1,83 @@
+"""Products whose rows are reduced: which the kernels take, and how blocks share a row of tiles."""
+
+from typing import NamedTuple
+
+from jax_gemm.families.parts.source import Fields
+from jax_gemm.model.elements import CHUNK_BYTES
+from jax_gemm.model.integers import ceil_div
+from jax_gemm.model.problem import Problem
+
+WARP_BYTES = CHUNK_BYTES  # the scratch of ReducingEpilogue
+STRETCH = 32  # the columns that a warp computes together, if its reducers leave it the registers
+_LIGHT_STATE_BYTES = 16
+_LONGEST_ROW = 2**29  # so that runs which overhang the edge still count columns in 31 bits
+_MOST_RUNS = 256
+_SLOT_BYTES = 32 << 20  # for all the slots, unless the operands are larger
+_HELD_BYTES = 16 << 20  # of a, which L2 keeps while b streams through
+_REREADING_COST = 1.3
+
+
+class Runs(NamedTuple):
+    """A row of tiles is cut into a `number` of runs. The last may reach past the edge."""
+
+    number: int
+    length: int
+
+
+def refusal(problem: Problem) -> str | None:
+    """For a problem with one K axis, if it reduces."""
+    if not (problem.reduces and problem.epilogue):
+        return None
+    length = problem.epilogue.row_length
+    if (problem.n.size, problem.n.c) != (length, 1) or problem.m.c not in (0, length):
+        return "it reduces only whole rows of matrices, which must lie in order"
+    if problem.has_narrow_operand or problem.has_real_operand or len(problem.k) > 1:
+        return "it reduces only a product of two plain operands, summed along one axis"
+    if any(x.walk[-1][0] % length for x in problem.epilogue.operands if not x.is_scalar):
+        return "an operand of the epilogue is broadcast along only a part of each row"
+    return f"it reduces rows of at most {_LONGEST_ROW} elements" if length > _LONGEST_ROW else None
+
+
+def is_heavy(problem: Problem) -> bool:
+    """Whether a row's reducers take many registers."""
+    return problem.epilogue is not None and problem.epilogue.state_bytes > _LIGHT_STATE_BYTES
+
+
+def _is_light(problem: Problem) -> bool:
+    return problem.epilogue is not None and len(problem.epilogue.reducers) <= 2
+
+
+def most_sums(problem: Problem) -> int:
+    """That a thread can hold beside its reducers."""
+    return 32 if is_heavy(problem) else 128 if _is_light(problem) else 64
+
+
+def runs(
+    problem: Problem, tile: tuple[int, int], at_once: int, slots: int = 1, turns: int = 1
+) -> Runs:
+    """The likely fastest for `at_once` blocks. A run fills `slots`, in `turns` tiles or more."""
+    height, width = tile
+    rows, columns = (
+        problem.batch_size * ceil_div(problem.m.size, height),
+        ceil_div(problem.n.size, width),
+    )
+    row_bytes = min(height, problem.m.size) * problem.k_size * problem.element_bytes("a")
+
+    def cost(option: Runs) -> float:
+        held = min(rows, ceil_div(at_once, option.number)) * row_bytes
+        waves = ceil_div(rows * option.number, at_once)
+        return waves * (option.length + 1) * (_REREADING_COST if held > _HELD_BYTES else 1)
+
+    fitting = max(_SLOT_BYTES, problem.bytes) // (slots * problem.buffer_bytes("c"))
+    counts = range(1, max(1, min(columns // turns, fitting, _MOST_RUNS)) + 1)
+    return min((Runs(x, max(turns, ceil_div(columns, x))) for x in counts), key=cost)
+
+
+def config(problem: Problem, walked_columns: int, turns: int) -> Fields:
+    """As ffi/kernels/loops/reducing.cuh asks."""
+    return {
+        "Terms": "jax_gemm::Terms",
+        "kTurns": turns,
+        "kStretch": STRETCH if _is_light(problem) and not is_heavy(problem) else 8,
+        "kRaggedEdge": walked_columns != problem.n.size,
+    }
