@@ -25,7 +25,7 @@ from jax_gemm.rewriting.patterns import (
 _LEAST_GRAM_ROWS = {"float64": 4096, "complex128": 4096}
 
 
-class _AsGram(Recognised):
+class AsGram(Recognised):
     def on_a_mesh(self) -> Shortcut:
         _, kept, summed = roles_of(self.eqn, 0).sizes(aval_of(self.eqn.invars[0]))
         are_single = all(sum(size > 1 for size in role) < 2 for role in (kept, summed))
@@ -50,7 +50,7 @@ def recognise_grams(graph: Graph) -> None:
             and kind_rank(out.dtype) == kind_rank(lhs.dtype)
             and _is_gram(graph, eqn, hermitian)
         ):
-            add_shortcut(graph, eqn, (), _AsGram(eqn), free_variables([eqn]))
+            add_shortcut(graph, eqn, (), AsGram(eqn), free_variables([eqn]))
             axes = eqn.params["result_axes"]
             if len(side.kept) == 1 and min(axes[-2:]) == out.ndim - 2:
                 hermitian.add(eqn.outvars[0])

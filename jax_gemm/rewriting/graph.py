@@ -98,6 +98,13 @@ class Graph:
         for number, eqn in enumerate(self.ordered(late), 1):
             self.place[eqn] = start + (end - start) * number / (len(late) + 1)
 
+    def postpone(self, eqns: Iterable[Eqn], place: float) -> None:
+        """Puts these earlier equations, in their order, just after that place."""
+        moved = self.ordered(eqns)
+        end = min((x for x in self.place.values() if x > place), default=place + 1) if moved else 0
+        for number, eqn in enumerate(moved, 1):
+            self.place[eqn] = place + (end - place) * number / (len(moved) + 1)
+
     def prune(self, atoms: Iterable[Any]) -> None:
         """Removes the equations that made these, and then their inputs, unless they are in use."""
         waiting = list(atoms)

@@ -14,6 +14,7 @@ from jax_gemm.rewriting import duplicates, fusion, gathers, grams, ragged, scatt
 from jax_gemm.rewriting.block_scaled import SCALED_PRODUCTS, with_block_scales_found
 from jax_gemm.rewriting.calls import Constants, constants_inside, constants_of
 from jax_gemm.rewriting.graph import Graph
+from jax_gemm.rewriting.reducing.finding import recognise_reductions
 from jax_gemm.rewriting.sinking import with_parts_passed
 from jax_gemm.rewriting.widening import may_widen, with_operands_marked
 from jax_gemm.routing.request import Request
@@ -83,6 +84,7 @@ def _rerouted(jaxpr: core.Jaxpr, nested: list[core.JaxprEqn], settings: Settings
         if may_widen(jaxpr):
             graph = with_operands_marked(graph, constants)
             graph = with_block_scales_found(graph, request, constants)
+        recognise_reductions(graph, request)
         fusion.fuse(graph, request)
     ragged.reroute_ragged(graph, request, stays_with_xla=request.allows_xla and not regroups)
     return graph

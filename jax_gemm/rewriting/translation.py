@@ -12,7 +12,9 @@ from jax_gemm.lowering.views import IDENTITIES, row_major_strides
 from jax_gemm.model.elements import ELEMENTS, FP8_RESULTS, HALF_FLOATS
 from jax_gemm.model.epilogue import (
     MAX_STEPS,
+    ON_SIGNED_WORDS,
     OPERATIONS,
+    SIGNED_WORDS,
     Broadcast,
     Epilogue,
     Step,
@@ -43,7 +45,7 @@ class TooDeepError(Exception):
     """A chain of equations is longer than any epilogue, and could overflow Python's stack."""
 
 
-def _body(eqn: Eqn) -> Any:
+def body_of_call(eqn: Eqn) -> Any:
     return eqn.params[_CALLS[eqn.primitive.name]] if eqn.primitive.name in _CALLS else None
 
 
@@ -58,11 +60,12 @@ def only_rearranges(eqn: Eqn) -> bool:
     return name in (*IDENTITIES, "squeeze") or (name == "reshape" and not params["dimensions"])
 
 
-def is_translatable(eqn: Eqn) -> bool:
+def is_translatable(eqn: Eqn, on_words: bool = False) -> bool:
+    """`on_words` also allows the integer steps that only an epilogue which reduces takes."""
     avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     if not _compat.is_plain(avals) or any(aval.dtype.name not in ELEMENTS for aval in avals):
         return False
-    if (body := _body(eqn)) is not None:
+    if (body := body_of_call(eqn)) is not None:
         size, eqns = max(aval.size for aval in avals), body.jaxpr.eqns
         is_short = len(eqns) <= _MAX_DEPTH
         return is_short and not body.consts and all(_fits_in_a_call(x, size) for x in eqns)
@@ -75,12 +78,23 @@ def is_translatable(eqn: Eqn) -> bool:
     kinds = [kind_of(aval.dtype.name) for aval in avals]
     if any(value is not None and key not in _UNDERSTOOD for key, value in eqn.params.items()):
         return False  # such as a requested accuracy
+    if on_words and _is_on_words(eqn):
+        return True
     if name == "convert_element_type":
         return kinds[1] == "c" or (kinds[0] != "c" and kinds[1] in "fb")
     inputs = avals[name == "select_n" : -1]
     if name == "select_n" and (kinds[0] != "b" or len(inputs) != 2):
         return False
     return kinds[-2] in operation.kinds and len({aval.dtype for aval in inputs}) == 1
+
+
+def _is_on_words(eqn: Eqn) -> bool:
+    name = _RENAMED.get(eqn.primitive.name, eqn.primitive.name)
+    first, *_, out = dtypes = [x.aval.dtype.name for x in (*eqn.invars, *eqn.outvars)]  # type: ignore[attr-defined]
+    if name == "convert":
+        return out in SIGNED_WORDS and kind_of(first) in "bi"
+    is_binary = len(eqn.invars) == 2 + (name == "select") and (name != "select" or first == "bool")
+    return name in ON_SIGNED_WORDS and is_binary and dtypes[-3] == dtypes[-2] in SIGNED_WORDS
 
 
 def rounds_to_fp8(eqn: Eqn) -> bool:
@@ -102,8 +116,12 @@ def can_follow(eqn: Eqn, size: int) -> bool:
     """Whether the places of its input follow from those of its output, in a result of `size`."""
     if eqn.primitive.name != "reshape":
         return True
-    before, after = (_shape(x) for x in (eqn.invars[0], eqn.outvars[0]))
-    return int(np.prod(before)) == size or _long(before) == _long(after)
+    return int(np.prod(_shape(eqn.invars[0]))) == size or only_adds_or_drops_axes(eqn)
+
+
+def only_adds_or_drops_axes(eqn: Eqn) -> bool:
+    """For a reshape: whether it keeps each axis that is longer than 1, and their order."""
+    return _long(_shape(eqn.invars[0])) == _long(_shape(eqn.outvars[0]))
 
 
 def _shape(atom: Any) -> tuple[int, ...]:
@@ -114,13 +132,13 @@ def _long(shape: Iterable[int]) -> list[int]:
     return [size for size in shape if size > 1]
 
 
-class _Scope(NamedTuple):
+class Scope(NamedTuple):
     producers: dict[Any, Eqn]
-    arguments: dict[Any, tuple[Any, "_Scope"]]
+    arguments: dict[Any, tuple[Any, "Scope"]]
 
 
-def _scope(eqns: Iterable[Eqn], arguments: dict[Any, Any]) -> _Scope:
-    return _Scope({var: eqn for eqn in eqns for var in eqn.outvars}, arguments)
+def _scope(eqns: Iterable[Eqn], arguments: dict[Any, Any]) -> Scope:
+    return Scope({var: eqn for eqn in eqns for var in eqn.outvars}, arguments)
 
 
 class Translation:
@@ -133,14 +151,17 @@ class Translation:
         self._steps: dict[Step, int] = {}
         self._operands: dict[tuple[int, Broadcast], int] = {}
         self._known: dict[Any, int] = {}
-        self._calls: dict[Any, _Scope] = {}
+        self._calls: dict[Any, Scope] = {}
         self._products = products
         self._depth = 0
         self.arrays: list[Any] = []
         self._top = _scope(eqns, {})
-        stored = [self._value(x, row_major_strides(_shape(x)), self._top) for x in results]
+        stored = [*map(self._result, results)]
         operands = tuple(operand for _, operand in self._operands)
         self.epilogue = Epilogue(tuple(self._steps), operands, tuple(stored))
+
+    def _result(self, atom: Any, /) -> int:
+        return self._value(atom, row_major_strides(_shape(atom)), self._top)
 
     def _step(self, operation: str, dtype: str, *inputs: int, number: int = 0) -> int:
         return self._steps.setdefault(Step(operation, dtype, inputs, number), len(self._steps))
@@ -171,7 +192,7 @@ class Translation:
             self.arrays.append(atom)
         return self._step("operand", dtype, number=self._operands[key])
 
-    def _value(self, atom: Any, places: Places, scope: _Scope) -> int:
+    def _value(self, atom: Any, places: Places, scope: Scope) -> int:
         key = (id(atom), places, id(scope))
         if key not in self._known:
             if self._depth == _MAX_DEPTH:
@@ -181,7 +202,7 @@ class Translation:
             self._depth -= 1
         return self._known[key]
 
-    def _translated(self, atom: Any, places: Places, scope: _Scope) -> int:
+    def _translated(self, atom: Any, places: Places, scope: Scope) -> int:
         dtype = atom.aval.dtype.name
         if isinstance(atom, core.Literal):
             return self._operand(atom, places) if _shape(atom) else self._constant(atom.val, dtype)
@@ -192,7 +213,7 @@ class Translation:
             return self._step("product", dtype, number=self._products.index(atom))
         if (eqn := scope.producers.get(atom)) is None:
             return self._operand(atom, places)
-        if (body := _body(eqn)) is not None:
+        if (body := body_of_call(eqn)) is not None:
             given = zip(body.jaxpr.invars, ((x, scope) for x in eqn.invars), strict=True)
             inner = self._calls.setdefault((eqn, id(scope)), _scope(body.jaxpr.eqns, dict(given)))
             return self._value(body.jaxpr.outvars[eqn.outvars.index(atom)], places, inner)

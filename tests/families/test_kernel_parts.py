@@ -58,6 +58,14 @@ def gated(a, b, c, **options):
     return jax_gemm.accelerate(lambda: jnp.maximum(a @ b, 0) * jnp.sign(a @ c), **options)()
 
 
+def reduced(a, b, **options):
+    def rows():
+        product = jnp.matmul(a, b, precision="highest", preferred_element_type="float32")
+        return (product + b[0]).argmin(1), product.sum(1)
+
+    return jax_gemm.accelerate(rows, **options)()
+
+
 def in_codes(array, dtype, group):
     """Scales of 1 and 2, in groups along the first axis."""
     scales = 1 + (array[::group] > 0).astype(array.dtype)
@@ -107,6 +115,7 @@ PARTS = [
     ("simt", gram, "complex64", [(70, 50)], ""),
     ("simt", ragged, "float32", [(230, 40), (3, 40, 50)], ""),
     ("simt", indexed, "float64", square(40, 33, 20, 3), ""),
+    ("simt", reduced, "float32", square(150, 901, 40), "row argmin"),
     ("half", plain, "float16", square(70, 90, 50), ""),
     ("cutlass", plain, "float16", square(136, 72, 200, 2), ""),
     ("cublas", gemm, "float32", [*square(40, 50, 60), (40, 50)], ""),
@@ -125,6 +134,7 @@ PARTS = [
     ("hopper", indexed, "bfloat16", square(72, 72, 136, 3), ""),
     ("hopper", int4_weights, "bfloat16", square(70, 200, 448), "as int4"),
     ("hopper", fp8_blocks, "bfloat16", [(1152, 200), (1152, 136)], "as float8_e4m3fn"),
+    ("hopper", reduced, "bfloat16", square(150, 901, 40), "row argmin"),
     ("mma", plain, "bfloat16", square(300, 520, 600), ""),
     ("mma", transposed, "float16", [(1200, 301), (267, 1200)], ""),
     ("mma", transposed, "float32", [(200, 300), (268, 200)], ""),
@@ -137,11 +147,13 @@ PARTS = [
     ("mma", ragged, "bfloat16", [(230, 72), (3, 72, 136)], ""),
     ("mma", indexed, "bfloat16", square(72, 72, 136, 3), ""),
     ("mma", int4_weights, "float16", square(20, 200, 448), "as int4"),
+    ("mma", reduced, "float16", square(150, 901, 40), "row argmin"),
     ("split", plain, "float32", square(200, 264, 300), ""),
     ("split", transposed, "complex64", [(150, 70), (99, 150)], "one float16 part"),
     ("split", graded, "float32", square(200, 264, 300), ""),
     ("split", infinite, "float32", square(200, 264, 300), ""),
     ("split", invariant, "float32", square(100, 90, 150), ""),
+    ("split", reduced, "float32", square(150, 901, 40), "row argmin"),
     ("split", gram, "float32", [(300, 150)], ""),
 ]
 
