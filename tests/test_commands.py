@@ -11,9 +11,10 @@ import jax_gemm
 from jax_gemm.__main__ import main
 
 
-def run_example(name, platform):
-    code = f"import runpy; runpy.run_path('examples/{name}.py', run_name='__main__')"
-    return run_python(f"import sys; sys.path.append('examples'); {code}", JAX_PLATFORMS=platform)
+def run_example(name, platform, *arguments):
+    setup = f"import runpy, sys; sys.path.append('examples'); sys.argv[1:] = {arguments}"
+    code = f"runpy.run_path('examples/{name}.py', run_name='__main__')"
+    return run_python(f"{setup}; {code}", JAX_PLATFORMS=platform)
 
 
 def test_info(capsys, target):
@@ -75,6 +76,15 @@ def test_the_examples_that_check_their_answers(platform, example, kernel):
     output = run_example(example, platform)
     assert f"ran on: {'host' if platform == 'cpu' else kernel}\n" in output
     assert output.endswith("the answer is right\n")
+
+
+@pytest.mark.parametrize(
+    "platform", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.heavy])]
+)
+def test_k_means_draws_its_clusters(platform, tmp_path):
+    path = tmp_path / "clusters.png"
+    assert run_example("k_means", platform, str(path)).endswith("the answer is right\n")
+    assert path.read_bytes().startswith(b"\x89PNG")
 
 
 def require_model(repository):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_gemm.bench import context, libraries, programs, quantised
+from jax_gemm.bench import context, libraries, programs, quantised, reduced
 from jax_gemm.model.elements import ELEMENTS
 from jax_gemm.routing.request import Pinned
 
@@ -254,6 +254,7 @@ FAMILIES: dict[str, Sequence[Row]] = {
     "programs": programs.WHOLE,
     "context": context.CONTEXT,
     "quantised": quantised.QUANTISED,
+    "reduced": reduced.REDUCED,
     "libraries": libraries.LIBRARIES,
     "invariant": [
         Workload(None, dtype, m, 4096, 4096, precision=precision, operation="invariant")
@@ -266,5 +267,5 @@ FAMILIES: dict[str, Sequence[Row]] = {
     ],
 }
 
-_ONLY_BY_NAME = ("tiny-sizes", "quantised", "libraries")
+_ONLY_BY_NAME = ("tiny-sizes", "quantised", "reduced", "libraries")
 DEFAULT_FAMILIES = tuple(family for family in FAMILIES if family not in _ONLY_BY_NAME)
