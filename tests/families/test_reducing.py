@@ -64,6 +64,25 @@ def test_integers(implementation, dtype, program):
         check_reduced(program, points(dtype, 70, 300, 48), on_few(implementation), tolerance=0)
 
 
+@each_kind(
+    [
+        ("hopper", "bool"),
+        ("hopper", "bfloat16"),
+        ("mma", "int8"),
+        ("mma", "uint8"),
+        ("simt", "int16"),
+    ]
+)
+def test_a_product_is_rounded_or_wrapped_in_its_own_type(implementation, dtype):
+    def function(x, y):
+        s = x @ y.T
+        return s.argmax(1), s.min(1)
+
+    x, y = points(dtype, 70, 300, 48)
+    large = x if dtype == "bool" else x * np.array(77, x.dtype)
+    check_reduced(function, (large, y), on_few(implementation), tolerance=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 def test_the_magnitudes_of_a_complex_product(dtype):

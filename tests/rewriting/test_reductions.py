@@ -59,6 +59,7 @@ SPELLINGS = {
     "a vector by it": lambda s: ROWS @ jnp.exp(s / 9),
     "columns by it": lambda s: WHOLE[:, :4].T @ jnp.exp(s / 9),
     "a result used early": lambda s: (jnp.sort(s.max(1)), s.min(1)),
+    "an unused result": lambda s: (s.min(1), s.max(1))[0],
     "rounded": lambda s: (s * 1.01).astype("bfloat16").argmax(1),
 }
 TWO_PASSES = {
@@ -80,6 +81,7 @@ LEFT = {
     "rows in any order": lambda s: s[LABELS % 21, LABELS],
     "rows backwards": lambda s: s[20 - jnp.arange(21), LABELS],
     "a turned operand": lambda s: (s * WHOLE).sum(0),
+    "a loop between": lambda s: (s - jax.lax.map(jnp.tanh, s.max(1))[:, None]).sum(1),
     "complex": lambda s: (s * 1j).sum(1),
     "a huge integer": lambda s: jnp.where((s > 0).astype("int64") + 2**60 == 2**60 + 1, s, 0).sum(
         1
@@ -105,6 +107,15 @@ def test_what_no_reducer_does_is_left(function):
 def test_a_function_of_two_points():
     check_reduced(lambda x, y: for_each_pair(of_two_points, x, y) @ COLUMNS, (X, Y))
     check_reduced(lambda x, y: for_each_pair(of_two_points, x, y).mean(0), (X, Y))
+
+
+def test_a_product_whose_reduction_is_unused():
+    assert_close_trees(jax.jit(native(lambda x, y: ((x @ y.T).sum(1), x)[1]))(X, Y), X)
+
+
+def test_explain_measures_it():
+    (product,) = jax_gemm.explain(native(nearest), measure=True)(X, Y).products
+    assert "row argmin" in product.details and set(product.measured_seconds) == {"xla", "host"}
 
 
 def test_a_gram_product():

@@ -67,7 +67,7 @@ class _Speller:
             return [self._gathered(eqn, *operands)]
         if eqn.primitive is product_p and sum(whole) == 1:
             return [_weighted_sums(eqn, operands, whole.index(True))]
-        if eqn.primitive.name.startswith("custom_") or eqn.effects:
+        if eqn.effects or list(core.jaxprs_in_params(eqn.params)):
             raise IrreducibleError
         results = run(eqn, operands)
         if any(whole) or (eqn.primitive is product_p and not self._whole):
