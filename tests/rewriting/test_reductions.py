@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from accelerate_support import assert_close_trees, details, native, products
+from meshes import KINDS
 from reduced_support import PROGRAMS, check_reduced, distances, nearest, passes, points
 from support import gaussian, integers, lowered_text, spec
 from xla_gpu import Compiled, needs_the_plugin
@@ -176,15 +177,40 @@ def test_under_enable():
     assert_close_trees(actual, function(X, Y, COLUMNS))
 
 
-def test_on_a_mesh_only_a_manual_shard_is_reduced():
-    mesh = jax.make_mesh((3,), ("rows",), (jax.sharding.AxisType.Auto,))
-    x, ours = jax.device_put(X, jax.NamedSharding(mesh, jax.P("rows"))), native(nearest, "host")
-    manual = jax.shard_map(
-        ours, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows")
+def several(x, y, labels):
+    s = x @ y.T
+    picked = jnp.take_along_axis(jax.nn.log_softmax(s), labels[:, None], 1)
+    return (
+        s.argmin(1),
+        picked,
+        jnp.tanh(s) @ y,
+        jnp.where(jnp.tri(1, 37, 9, dtype=bool), s, 0).sum(1),
     )
-    for function, count in ((ours, 0), (manual, 1)):
-        assert passes(function, x, Y) == count
-        assert_close_trees(jax.jit(function)(x, Y), nearest(X, Y))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_manual_shard_is_reduced(kind, is_inside, check_vma):
+    mesh, rows = jax.make_mesh((3,), ("rows",), (KINDS[kind],)), jax.P("rows")
+    mapped = functools.partial(
+        jax.shard_map, in_specs=(rows, jax.P(), rows), out_specs=rows, check_vma=check_vma
+    )
+    expected = several(X, Y, LABELS)
+    with jax.set_mesh(mesh):
+        x, labels = jax.device_put((X, LABELS), rows)
+        ours = mapped(native(several)) if is_inside else native(mapped(several))
+        assert passes(ours, x, Y, labels) == 1
+        assert_close_trees(jax.jit(ours)(x, Y, labels), expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_product_that_jax_shards_is_stored(kind):
+    expected = nearest(X, Y)
+    with jax.set_mesh(jax.make_mesh((3,), ("rows",), (KINDS[kind],))):
+        x = jax.device_put(X, jax.P("rows"))
+        assert passes(native(nearest), x, Y) == 0
+        assert_close_trees(jax.jit(native(nearest))(x, Y), expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_invariant": True}], ids=str)

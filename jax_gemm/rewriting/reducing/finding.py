@@ -1,6 +1,7 @@
 """Cuts out the piece of a program that lies between a product and its reductions."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ from jax.extend import core
 from jax_gemm import _compat
 from jax_gemm.lowering.loop_fusion import is_ours
 from jax_gemm.lowering.neighbours import holds_ours
+from jax_gemm.model.epilogue import MAX_WEIGHTED_SUMS
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.shortcut import Shortcut, Withdrawn
 from jax_gemm.rewriting.fusion import fuse
 from jax_gemm.rewriting.grams import AsGram
 from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, variables
-from jax_gemm.rewriting.patterns import aval_of
+from jax_gemm.rewriting.patterns import aval_of, roles_of
 from jax_gemm.rewriting.ragged import reroute_ragged
 from jax_gemm.rewriting.reducing.passes import REDUCTIONS, Passes
 from jax_gemm.rewriting.reducing.rows import IrreducibleError
@@ -82,7 +84,8 @@ def _recognise(graph: Graph, product: Eqn, request: Request) -> None:
     if not _compat.is_plain(avals) or _compat.has_split(avals):
         raise IrreducibleError
     row_picks = {x for x in takers if _picks_from_each_row(graph, x)}
-    passes = Passes(spelled(graph.piece(inputs, plain, results), size, row_picks))
+    with _compat.context_of(product):
+        passes = Passes(spelled(graph.piece(inputs, plain, results), size, row_picks))
 
     unreduced = Graph(graph.like, plain, results)
     fuse(unreduced, request)
@@ -123,12 +126,27 @@ def _is_a_loop(eqn: Eqn) -> bool:
     )
 
 
+def _has_few_columns(eqn: Eqn) -> bool:
+    """Whether it is a product, with an operand that is narrow enough to be the weights of sums."""
+    if eqn.primitive is not product_p:
+        return False
+    kept = (roles_of(eqn, side).sizes(aval_of(x))[1] for side, x in enumerate(eqn.invars))
+    return (
+        _compat.is_plain([*map(aval_of, eqn.invars)])
+        and min(map(math.prod, kept)) <= MAX_WEIGHTED_SUMS
+    )
+
+
 def _takers(graph: Graph, product: Eqn, size: int) -> set[Eqn]:
     """The product, and the equations that take it or a value as large that comes from it."""
 
     def users_of_large(eqn: Eqn) -> list[Eqn]:
         large = [x for x in eqn.outvars if _is_large(x, size)]
-        shrinks = eqn.primitive.name in REDUCTIONS or eqn.primitive in (lax.gather_p, product_p)
+        shrinks = (
+            eqn.primitive.name in REDUCTIONS
+            or eqn.primitive is lax.gather_p
+            or _has_few_columns(eqn)
+        )
         may_take = eqn is product or _is_a_loop(eqn) or (shrinks and not large)
         if not may_take or any(map(graph.is_returned, large)):
             raise IrreducibleError
