@@ -153,6 +153,7 @@ TABLES: dict[str, dict[str, Callable[[Results], Rows]]] = {
         "| program | ours, us |": functools.partial(_programs, "programs"),
         "| among neighbours | ours, us |": functools.partial(_programs, "context"),
         "| quantised, M x N x K |": _quantised,
+        "| reduced, M x N x K |": functools.partial(_programs, "reduced"),
         "| library and program |": _libraries,
         "| type | 4096^3: invariant": _invariance,
         "| type | sides | median |": _tiny_sizes,

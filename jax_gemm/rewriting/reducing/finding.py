@@ -46,7 +46,7 @@ class _Reduced(Shortcut):
 
 
 def recognise_reductions(graph: Graph, request: Request) -> None:
-    """No card has timed these kernels, so only a product whose implementation is named gets one."""
+    """Their costs are not fitted to timings, so only a named implementation gets these kernels."""
     for var in [x.outvars[0] for x in graph.ordered() if _named_request(x)]:
         if eqn := graph.producer(var):  # or else it has become a second product
             try:
