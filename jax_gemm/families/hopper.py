@@ -142,7 +142,7 @@ def launch(tiling: Tiling, target: int) -> Launch:
         **(loop_product.staged_store_config(problem) if problem.widens_codes else {}),
         "kEvenColumns": problem.n.size % 2 == 0,
     }
-    factor_maps = list(narrow.factor_maps(problem, tiling.width))
+    factor_maps = list(narrow.factor_maps(problem, tiling.width, tiling.depth))
     counts = {
         "RESULT_MAPS": len(result_maps),
         "FACTOR_MAPS": len(factor_maps),
@@ -167,7 +167,7 @@ def launch(tiling: Tiling, target: int) -> Launch:
 def _operand_maps(tiling: Tiling) -> list[TensorMap]:
     problem = tiling.problem
     if problem.widens_codes:
-        return narrow.widened_maps(problem, tiling.tile_m, tiling.width)
+        return narrow.widened_maps(problem, tiling.tile_m, tiling.width, tiling.depth)
     operand_map = layout.window_map if problem.sums_groups else layout.tensor_map
     return [operand_map(problem, buffer, BOX_SIDE) for buffer in BUFFERS[:2]]
 

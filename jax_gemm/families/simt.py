@@ -100,7 +100,7 @@ def plain_tile(problem: Problem, device: Device) -> Tile:
 
 def _reducing_tiles(problem: Problem) -> list[Tile]:
     assert problem.epilogue is not None
-    is_long = problem.epilogue.cost > LONG_EPILOGUE or reducing.most_sums(problem) < 128
+    is_long = problem.epilogue.cost > LONG_EPILOGUE or not reducing.is_light(problem)
     most_rows = min(4 if is_long else 8, _MOST_STATE_BYTES // problem.epilogue.state_bytes)
     return [x for x in _REDUCING_TILES[_word_bytes(problem)] if x.thread_rows <= most_rows]
 

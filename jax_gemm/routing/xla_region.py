@@ -46,9 +46,7 @@ def run_of(region: Region, unfused: Problem, device: Device) -> XlaRun:
     if launches is None:
         launches = xla_speed.work(plain, device, copied)
     product_seconds = xla_speed.seconds(xla_speed.work(plain, device, copied=()), pace)
-    seconds = xla_speed.seconds(launches, pace)
-    if any(region.narrows):
-        seconds = _widening_seconds(launches, region, plain, (a, b), pace)
+    seconds = _launch_seconds(launches, region, plain, (a, b), pace)
     seconds = min(seconds, _narrowed_seconds(plain, region.origins, device))
     if problem.sums_pairs:  # XLA's scatter adds straight into the array that ours is added to
         fuses_users = region.is_recognised and region.fate == Fate.SCALED
@@ -68,12 +66,12 @@ def _folds_operand(region: Region, unfused: Problem, side: int) -> bool:
     return origin.read_bytes <= 1.1 * unfused.buffer_bytes(BUFFERS[side])
 
 
-def _widening_seconds(
+def _launch_seconds(
     launches: list[Work], region: Region, plain: Problem, fused: Sequence[bool], pace: Pace | None
 ) -> float:
-    """XLA's time for a product of codes, but for storing the operands that it cannot fuse.
+    """XLA's time for the product, but for storing the operands that it cannot fuse.
 
-    Its own kernels can widen the others as they load them, and then read less but work harder.
+    Its own kernels can widen codes as they load them, and then read less but work harder.
     """
     sides = zip(BUFFERS, region.origins, region.narrows, fused, strict=False)
     inside = [(x, origin) for x, origin, narrow, is_fused in sides if narrow and is_fused]

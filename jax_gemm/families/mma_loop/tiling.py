@@ -95,7 +95,7 @@ class Tiling(TileGrid):
     cluster_m = cluster_n = 1
 
     def __str__(self) -> str:
-        sizes = f"{self.tile_m}x{self.tile_n}x{self._depth}"
+        sizes = f"{self.tile_m}x{self.tile_n}x{self.depth}"
         return f"{sizes} tiles, {self.warps} warps, {self.stages} stages" + (
             f", each sum in {self.splits} parts" if self.splits > 1 else ""
         )
@@ -124,13 +124,9 @@ class Tiling(TileGrid):
     def _fits_threads(self, buffer: Buffer, alignment: int) -> bool:
         """Whether each thread can copy the same piece of one or more lines of a panel."""
         outer, bits = self.tile_m if buffer == "a" else self.width, self.problem.stored_bits(buffer)
-        pitch = (self._depth if layout.is_k_major(self.problem, buffer) else outer) * bits // 8
+        pitch = (self.depth if layout.is_k_major(self.problem, buffer) else outer) * bits // 8
         a_round = 32 * self.warps * max(alignment, 4)
-        return _STEP_BYTES <= pitch <= a_round <= outer * self._depth * bits // 8
-
-    @property
-    def _depth(self) -> int:
-        return self.depth_bytes // self.problem.element_bytes("a")
+        return _STEP_BYTES <= pitch <= a_round <= outer * self.depth * bits // 8
 
     @property
     def _most_warp_rows(self) -> int:
@@ -140,7 +136,7 @@ class Tiling(TileGrid):
         if problem.dtype == "float64":
             return 16 if has_narrow_copies else 32
         if problem.reduces:
-            return 16 if self.parts > 1 or reducing.most_sums(problem) < 128 else 32
+            return 16 if self.parts > 1 or not reducing.is_light(problem) else 32
         if self.parts > 1:
             has_more_sums = self.compensated or problem.batch_invariant
             return 16 if has_more_sums or self.parts > 2 or self.depth_bytes > DEPTHS[0] else 32
@@ -148,14 +144,14 @@ class Tiling(TileGrid):
         holds_more = problem.dtype == "float32" and self.depth_bytes > DEPTHS[0]
         if narrow := problem.b.narrow:  # its factors take registers
             has_many = narrow.factors * narrow.factor_bytes > 2 or problem.is_gated
-            has_many |= bool(narrow.code.exponent_bits and 0 < narrow.group < self._depth)
+            has_many |= bool(narrow.code.exponent_bits and 0 < narrow.group < self.depth)
             holds_more |= has_many or self.depth_bytes > NARROW_DEPTHS[0]
         return 32 if is_long or holds_more or has_narrow_copies or self.short_chains else 64
 
     @functools.cached_property
     def _b_depth_bytes(self) -> int:
         return (
-            self._depth * self.problem.stored_bits("b") // 8
+            self.depth * self.problem.stored_bits("b") // 8
             if self.problem.b.narrow
             else self.depth_bytes
         )
@@ -164,7 +160,7 @@ class Tiling(TileGrid):
     def _stage_bytes(self) -> int:
         if not self.problem.b.narrow:
             return self.parts * (self.tile_m + self.tile_n) * self.depth_bytes
-        of_b = widening.stage_bytes(self.problem, self.width, self._depth)
+        of_b = widening.stage_bytes(self.problem, self.width, self.depth)
         return round_up(self.tile_m * self.depth_bytes + of_b, _BANKS_BYTES)
 
     def _shared_bytes(self, stages: int) -> int:
@@ -225,7 +221,7 @@ class Tiling(TileGrid):
         computing = self._multiplying_cycles
         if narrow := self.problem.b.narrow:
             each = widening.instructions(narrow, self.problem.dtype) / _INSTRUCTIONS_PER_CYCLE
-            computing = math.hypot(computing, self.warps * WARP_COLUMNS * self._depth * each)
+            computing = math.hypot(computing, self.warps * WARP_COLUMNS * self.depth * each)
         return soft_max(computing + _UNHIDDEN_MOVING * moving, moving, power=6)
 
     @functools.cached_property

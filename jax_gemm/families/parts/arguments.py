@@ -46,6 +46,14 @@ def tile_count(problem: Problem, tile_m: int, tile_n: int) -> int:
     return problem.batch_size * rows * columns
 
 
+def broadcast_refusal(problem: Problem) -> str | None:
+    """For a kernel that finds an epilogue's operand once for a row, and then steps along it."""
+    operands = problem.epilogue.operands if problem.epilogue else ()
+    if any(x.walk[-1][0] % problem.n.size for x in operands if not x.is_scalar):
+        return "an operand of the epilogue is broadcast along only a part of each row"
+    return None
+
+
 def extent_refusal(problem: Problem, tile_side: int) -> str | None:
     tiles = tile_count(problem, tile_side, problem.n.size if problem.reduces else tile_side)
     if max(problem.m.size, problem.n.size, problem.k_size, tiles) > MAX_EXTENT:

@@ -47,8 +47,8 @@ def _epilogue_refusal(staged: Problem, repacks: Mapping[int, Repack]) -> str | N
         return "its epilogue takes and gives at most 32 bits"
     if staged.position("c") in repacks:
         return "its result would be copied after the epilogue"
-    if any(x.walk[-1][0] % staged.n.size for x in epilogue.operands if not x.is_scalar):
-        return "an operand of the epilogue is broadcast along only a part of each row"
+    if cause := arguments.broadcast_refusal(staged):
+        return cause
     if epilogue.is_gated and (staged.b.position == 0 or staged.position("b") in repacks):
         return "it reads a second b only in place, and along the result's rows"
     return None

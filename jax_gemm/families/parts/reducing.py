@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from jax_gemm.families.parts import arguments
 from jax_gemm.families.parts.source import Fields
 from jax_gemm.model.elements import CHUNK_BYTES
 from jax_gemm.model.integers import ceil_div
@@ -9,6 +10,7 @@ from jax_gemm.model.problem import Problem
 
 WARP_BYTES = CHUNK_BYTES  # the scratch of ReducingEpilogue
 STRETCH = 32  # the columns that a warp computes together, if its reducers leave it the registers
+_MOST_SUMS = 128
 _LIGHT_STATE_BYTES = 16
 _LONGEST_ROW = 2**29  # so that runs which overhang the edge still count columns in 31 bits
 _MOST_RUNS = 256
@@ -33,23 +35,22 @@ def refusal(problem: Problem) -> str | None:
         return "it reduces only whole rows of matrices, which must lie in order"
     if problem.has_narrow_operand or problem.has_real_operand or len(problem.k) > 1:
         return "it reduces only a product of two plain operands, summed along one axis"
-    if any(x.walk[-1][0] % length for x in problem.epilogue.operands if not x.is_scalar):
-        return "an operand of the epilogue is broadcast along only a part of each row"
+    if cause := arguments.broadcast_refusal(problem):
+        return cause
     return f"it reduces rows of at most {_LONGEST_ROW} elements" if length > _LONGEST_ROW else None
-
-
-def is_heavy(problem: Problem) -> bool:
-    """Whether a row's reducers take many registers."""
-    return problem.epilogue is not None and problem.epilogue.state_bytes > _LIGHT_STATE_BYTES
-
-
-def _is_light(problem: Problem) -> bool:
-    return problem.epilogue is not None and len(problem.epilogue.reducers) <= 2
 
 
 def most_sums(problem: Problem) -> int:
     """That a thread can hold beside its reducers."""
-    return 32 if is_heavy(problem) else 128 if _is_light(problem) else 64
+    assert problem.epilogue is not None
+    if problem.epilogue.state_bytes > _LIGHT_STATE_BYTES:
+        return 32
+    return _MOST_SUMS if len(problem.epilogue.reducers) <= 2 else 64
+
+
+def is_light(problem: Problem) -> bool:
+    """Whether its reducers leave a thread the registers for the largest tiles."""
+    return most_sums(problem) == _MOST_SUMS
 
 
 def runs(
@@ -78,6 +79,6 @@ def config(problem: Problem, walked_columns: int, turns: int) -> Fields:
     return {
         "Terms": "jax_gemm::Terms",
         "kTurns": turns,
-        "kStretch": STRETCH if _is_light(problem) and not is_heavy(problem) else 8,
+        "kStretch": STRETCH if is_light(problem) else 8,
         "kRaggedEdge": walked_columns != problem.n.size,
     }

@@ -73,6 +73,11 @@ class TileGrid(abc.ABC):
         return self.tile_n // (2 if self.problem.is_gated else 1)
 
     @property
+    def depth(self) -> int:
+        """The terms in one K block."""
+        return self.depth_bytes // self.problem.element_bytes("a")
+
+    @property
     def rows(self) -> int:
         """The rows of cluster tiles. For ragged groups, an estimate: each wastes half a tile."""
         rows, height = self.problem.m.size, self.tile_m * self.cluster_m

@@ -11,7 +11,6 @@ from jax_gemm.model.problem import Axis, Buffer, Problem
 
 BOX_SIDE = 64
 SWIZZLE_BYTES = 128
-WIDENED_DEPTH_BYTES = 256  # of k in a stage, so that lines of codes along k are not too short
 _ALIGNMENT_BYTES = 16
 
 

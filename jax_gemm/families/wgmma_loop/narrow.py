@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jax_gemm.families.parts import widening
 from jax_gemm.families.wgmma_loop import layout
-from jax_gemm.families.wgmma_loop.layout import BOX_SIDE, WIDENED_DEPTH_BYTES
+from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
 from jax_gemm.model.elements import FP8_RESULTS
 from jax_gemm.model.integers import ceil_div, round_up
 from jax_gemm.model.narrow import Narrow
@@ -69,9 +69,9 @@ def scale_bytes(problem: Problem, tile_m: int, tile_n: int) -> int:
     return sum(x.factors * x.factor_bytes * count for x, count in sides if x)
 
 
-def widened_maps(problem: Problem, tile_m: int, width: int) -> list[TensorMap]:
+def widened_maps(problem: Problem, tile_m: int, width: int, depth: int) -> list[TensorMap]:
     """Of a, and of the codes of b as bytes."""
-    each, depth = 8 // problem.stored_bits("b"), WIDENED_DEPTH_BYTES // problem.element_bytes("a")
+    each = 8 // problem.stored_bits("b")
     along, across = (depth, width) if layout.is_k_major(problem, "b") else (width, depth)
     pitch = min(along // each, layout.SWIZZLE_BYTES)
     length, outer = layout.lines(problem, "b")
@@ -82,7 +82,7 @@ def widened_maps(problem: Problem, tile_m: int, width: int) -> list[TensorMap]:
     return [layout.tensor_map(problem, "a", tile_m), codes._replace(swizzle_bytes=pitch)]
 
 
-def factor_maps(problem: Problem, width: int) -> Iterator[TensorMap]:
+def factor_maps(problem: Problem, width: int, depth: int) -> Iterator[TensorMap]:
     """Each box is a part of one line."""
     call = problem.signature
     sides: dict[Buffer, tuple[int, ...]] = {
@@ -93,9 +93,7 @@ def factor_maps(problem: Problem, width: int) -> Iterator[TensorMap]:
         if narrow := problem.narrow(buffer):
             lines, pitch, strides = widening.factor_matrices(problem, buffer)
             batch = [(axis.size, x) for axis, x in zip(problem.batch, strides, strict=True)]
-            widened = (
-                width if narrow.groups_k else WIDENED_DEPTH_BYTES // problem.element_bytes("a")
-            )
+            widened = width if narrow.groups_k else depth
             box = BOX_SIDE if problem.multiplies_codes else widened, 1
             outer, size = [(lines, pitch), *reversed(batch)], narrow.factor_bytes
             yield from (layout.plain_map(x, size, pitch, outer, box) for x in positions)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax_gemm.families.parts import widening
 from jax_gemm.families.parts.tile_grid import STAGED_BYTES
 from jax_gemm.families.wgmma_loop import layout
-from jax_gemm.families.wgmma_loop.layout import BOX_SIDE, WIDENED_DEPTH_BYTES
+from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
 from jax_gemm.families.wgmma_loop.tiling import COOL_CYCLES, INSTRUCTIONS_PER_CYCLE, Tiling
 from jax_gemm.model.narrow import Narrow
 
@@ -21,7 +21,7 @@ _UNHIDDEN_MULTIPLYING = 1.07
 
 
 class WideningTiling(Tiling):
-    depth_bytes = WIDENED_DEPTH_BYTES
+    depth_bytes = 256  # so that lines of codes along k are not too short
     tiles = TILES
 
     @property
@@ -50,12 +50,8 @@ class WideningTiling(Tiling):
         return self.problem.b.narrow
 
     @property
-    def _depth(self) -> int:
-        return self.depth_bytes // self.problem.element_bytes("a")
-
-    @property
     def _loaded_bytes(self) -> int:
-        of_b = widening.stage_bytes(self.problem, self.width, self._depth)
+        of_b = widening.stage_bytes(self.problem, self.width, self.depth)
         return self.tile_m * self.depth_bytes + of_b
 
     @property
@@ -76,7 +72,7 @@ class WideningTiling(Tiling):
     @property
     def _computing_cycles(self) -> float:
         problem = self.problem
-        instructions = self._depth * widening.instructions(self._codes, problem.dtype)
+        instructions = self.depth * widening.instructions(self._codes, problem.dtype)
         k_block = math.hypot(
             _K_BLOCK_CYCLES + _CYCLES_AN_INSTRUCTION * instructions,
             _UNHIDDEN_MULTIPLYING * self.multiplying_cycles,

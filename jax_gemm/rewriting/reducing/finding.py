@@ -47,10 +47,10 @@ class _Reduced(Shortcut):
 
 def recognise_reductions(graph: Graph, request: Request) -> None:
     """Their costs are not fitted to timings, so only a named implementation gets these kernels."""
-    for var in [x.outvars[0] for x in graph.ordered() if _named_request(x)]:
+    for var, own in [(x.outvars[0], y) for x in graph.ordered() if (y := _named_request(x))]:
         if eqn := graph.producer(var):  # or else it has become a second product
             try:
-                _recognise(graph, eqn, request)
+                _recognise(graph, eqn, own, request)
             except (IrreducibleError, TooDeepError):
                 continue
 
@@ -65,7 +65,7 @@ def _named_request(eqn: Eqn) -> Request | None:
     return request if _compat.is_plain(avals) and all(x.size for x in avals) else None
 
 
-def _recognise(graph: Graph, product: Eqn, request: Request) -> None:
+def _recognise(graph: Graph, product: Eqn, own: Request, request: Request) -> None:
     size = aval_of(product.outvars[0]).size
     takers = _takers(graph, product, size)
     last = max(map(graph.place.__getitem__, takers))
@@ -92,8 +92,7 @@ def _recognise(graph: Graph, product: Eqn, request: Request) -> None:
     reroute_ragged(unreduced, request)
     piece = graph.piece(inputs, unreduced.ordered(), unreduced.outvars)
     outvars = [core.Var(x.aval) for x in results]
-    fast = _Reduced(passes, _named_request(product) or request)
-    graph.add(graph.shortcut(product, piece, fast, outvars), last)
+    graph.add(graph.shortcut(product, piece, _Reduced(passes, own), outvars), last)
     graph.postpone(later - between, last)
     for old, new in zip(results, outvars, strict=True):
         graph.redirect(old, new, lambda x: x not in between)
