@@ -53,7 +53,7 @@ def draw(points: np.ndarray, centres: np.ndarray, labels: np.ndarray, path: str)
 def main() -> None:
     count, clusters = (2**20, 256) if jax.default_backend() == "gpu" else (2**13, 40)
     points = make_points(count)
-    clustered = jax.jit(jax_gemm.accelerate(k_means, implementation="native"))
+    clustered = jax.jit(jax_gemm.accelerate(k_means))
     report = jax_gemm.explain(clustered)(points, points[:clusters])
     print("ran on:", ", ".join({x.implementation for x in report.products}))
     centres, labels = map(np.asarray, clustered(points, points[:clusters]))

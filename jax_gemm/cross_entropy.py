@@ -190,9 +190,9 @@ class _Chunk(NamedTuple):
             whole.shape
         )
 
-    def words(self, size: int) -> jax.Array:
-        firsts = jnp.arange(0, size, size // self.lanes, "int32") + jnp.int32(self.start)
-        return (firsts[:, None] + jnp.arange(self.width, dtype="int32")).ravel()
+    def words(self, size: int, dtype: Any) -> jax.Array:
+        firsts = jnp.arange(0, size, size // self.lanes, dtype) + jnp.asarray(self.start, dtype)
+        return (firsts[:, None] + jnp.arange(self.width, dtype=dtype)).ravel()
 
 
 def _over_chunks(
@@ -227,7 +227,7 @@ def _forward(settings: _Settings, words: Any, is_kept: Any, x: Any, w: Any, *bia
 
     def step(chunk: _Chunk, state: Any) -> Any:
         logits = _logits(settings, chunk, x, w, *bias)
-        picked = jnp.where(chunk.words(size) == words[..., None], logits, 0).sum(-1)
+        picked = jnp.where(chunk.words(size, words.dtype) == words[..., None], logits, 0).sum(-1)
         if smoothing:
             picked = (1 - smoothing) * picked + smoothing / size * logits.sum(-1)
         return jnp.logaddexp(state[0], jax.nn.logsumexp(logits, -1)), state[1] + picked
@@ -247,13 +247,17 @@ def _backward(settings: _Settings, kept: Any, cotangent: jax.Array) -> tuple[Any
         unit = jnp.where((largest > 0) & jnp.isfinite(largest), largest / _FLOAT16_HEADROOM, 1)
     weights = (cotangent / unit)[..., None]
     of_softmax = weights * (1 + 2 * settings.z_loss * normaliser[..., None])
+    of_any = weights * (smoothing / size) if smoothing else 0
+    of_label = weights * (1 - smoothing + smoothing / size)
+    if size <= 2**24:  # an epilogue that stores its results compares only floats
+        words = words.astype("float32")
 
     def step(chunk: _Chunk, state: Any) -> Any:
         of_x, of_w, *of_bias = state
+        is_label = chunk.words(size, words.dtype) == words[..., None]  # in time for the epilogue
         logits = _logits(settings, chunk, x, w, *bias)
-        is_label = chunk.words(size) == words[..., None]
-        target = (1 - smoothing) * is_label.astype(logits.dtype) + smoothing / size
-        of_logits = of_softmax * jnp.exp(logits - normaliser[..., None]) - weights * target
+        of_logits = of_softmax * jnp.exp(logits - normaliser[..., None])
+        of_logits -= jnp.where(is_label, of_label, of_any)
         if cap is not None:
             of_logits *= 1 - (logits / cap) ** 2
         of_logits = jnp.where(is_kept[..., None], of_logits, 0).astype(x.dtype)

@@ -9,7 +9,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
     jax_gemm_simt(const In* __restrict__ a, const In* __restrict__ b, Out*,
                   const __grid_constant__ EpilogueBuffers buffers, Indices,
                   const __grid_constant__ Loops loops, const __grid_constant__ Runs runs) {
-  reduce_rows(a, b, buffers, loops, runs);
+  reduce_rows(a, b, buffers, loops, runs, [](u32, int) { return true; });
 }
 
 }  // namespace jax_gemm

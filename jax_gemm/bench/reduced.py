@@ -65,9 +65,7 @@ def _row(
     *rivals: Rival,
 ) -> Program:
     name, small = "{}, {}x{}x{}".format(kind, *sizes), (24, 40, 8)
-    return Program(
-        name, dtype, function, operands, sizes, small, tolerance, "native", rivals=rivals
-    )
+    return Program(name, dtype, function, operands, sizes, small, tolerance, rivals=rivals)
 
 
 _LAST_LAYER = 16384, 128256, 2048

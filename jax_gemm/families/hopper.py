@@ -20,6 +20,7 @@ from jax_gemm.model.plan import Launch, Plan, TensorMap
 from jax_gemm.model.problem import BUFFERS, Problem
 
 _FP8_RESULT_DOUBT = 1.25  # such an epilogue was timed to hide less well than its steps say
+_LONG_SUM = 1024  # beside which storing the product takes little time
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -51,10 +52,13 @@ def _best_tiling(problem: Problem, device: Device) -> Tiling:
 
 def _plain_pace(problem: Problem) -> float | None:
     """Timings show where it keeps in step with XLA: on aligned floats that it reads in place."""
+    if problem.reduces:
+        is_as_plain = problem.dtype in HALF_FLOATS and problem.k_size >= _LONG_SUM
+        return _plain_pace(dataclasses.replace(problem, epilogue=None)) if is_as_plain else None
     staged, repacks = layout.stage(problem)
     few, many = sorted((staged.m.size, staged.n.size))
     is_dense = not (problem.indexing or problem.grouping or problem.dtype in BYTE_TYPES)
-    is_dense &= not (problem.has_narrow_operand or problem.reduces)
+    is_dense &= not problem.has_narrow_operand
     if repacks or not is_dense or few < 8 or not layout.has_aligned_result(staged):
         return None
     is_long = min(many, problem.k_size) >= 2048 and many * problem.k_size >= 2**25
@@ -92,7 +96,7 @@ def _main_work(staged: Problem, tiling: Tiling) -> Work:
         "cycles": cycles,
         "cycles at the power limit": max(0, cycles - COOL_CYCLES),
         "bytes": estimates.moved_bytes(staged),
-        "waves": waves,
+        "waves": tiling.storing_waves,
         "steps": waves * tiling.k_blocks * run,
         "odd written bytes": is_odd * staged.buffer_bytes("c"),
         "odd rows": is_odd * waves * tiling.tile_m,

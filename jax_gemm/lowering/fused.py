@@ -31,6 +31,7 @@ class Factors(NamedTuple):
     dimension_numbers: Any = None
     result_axes: tuple[int, ...] = ()
     sharding: Any = None  # of the result, if the types split any of the arrays
+    passes: int = 1  # as a `Region` has them
 
 
 def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue) -> Route:
@@ -57,7 +58,7 @@ def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue)
     region = native.region_of(product, stored, site, avals, factors.precision, factors.request)
     unfused = region.problem
     if device.is_gpu:  # after `host`, XLA runs the epilogue
-        region = region._replace(problem=unfused.with_epilogue(epilogue))
+        region = region._replace(problem=unfused.with_epilogue(epilogue), passes=factors.passes)
     choice = choose(region, device, factors.request, unfused)
     is_fused = choice.problem is not None and choice.problem.epilogue == region.problem.epilogue
     if not is_fused or any(view[1:] != views[1][1:] for view in views[2:]):

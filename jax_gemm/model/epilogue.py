@@ -81,6 +81,8 @@ _ROUGH_16_BITS = {
         "f", "fabs({0}) < 0.0625f ? {0} * (1 - {0} * (0.5f - {0} * 0.33333f)) : __logf(1 + {0})", 9
     ),
 }
+# With nothing to store, a kernel's time is that of its instructions.
+_QUICK_EXP = Operation("f", "quick_exp({0})", 3)
 SIGNED_WORDS = ("int32", "int64")
 # In C++ only unsigned arithmetic wraps around.
 _WRAPPING = {
@@ -107,10 +109,6 @@ class Step(NamedTuple):
     dtype: str
     inputs: tuple[int, ...] = ()  # earlier steps
     number: int = 0  # which product or operand, or a real constant's bits as a float64
-
-    @property
-    def definition(self) -> Operation:
-        return _BY_TYPE.get(self.dtype, {}).get(self.operation) or OPERATIONS[self.operation]
 
     @property
     def value(self) -> float:
@@ -189,6 +187,11 @@ class Epilogue(NamedTuple):
     def work(self) -> list[Step]:
         return [step for step in self.steps if step.operation in OPERATIONS]
 
+    def definition(self, step: Step) -> Operation:
+        if self.reducers and (step.operation, step.dtype) == ("exp", "float32"):
+            return _QUICK_EXP
+        return _BY_TYPE.get(step.dtype, {}).get(step.operation) or OPERATIONS[step.operation]
+
     def needed_by(self, result: int) -> list[int]:
         needed = {result}
         for number in range(result, -1, -1):
@@ -214,7 +217,7 @@ class Epilogue(NamedTuple):
     @property
     def costs(self) -> list[int]:
         """The cost, in instructions, of each step that is run for one element."""
-        steps = [(x.definition.cost, x.dtype) for x in self._steps_taken]
+        steps = [(self.definition(x).cost, x.dtype) for x in self._steps_taken]
         steps += zip((REDUCERS[x].cost for x in self.reducers), self.result_dtypes, strict=False)
         return [cost * (4 if STORED[dtype].bytes > 4 else 1) for cost, dtype in steps]
 
@@ -230,7 +233,7 @@ class Epilogue(NamedTuple):
 
     @property
     def is_within_budget(self) -> bool:
-        taken = [step.definition for step in self._steps_taken]
+        taken = [*map(self.definition, self._steps_taken)]
         return (
             len(self.steps) <= MAX_STEPS
             and len(self.operands) <= _MAX_OPERANDS + MAX_WEIGHTED_SUMS * bool(self.reducers)

@@ -40,6 +40,7 @@ class Region(NamedTuple):
     fate: Fate = Fate.STORED
     is_recognised: bool = False  # `accelerate` found it in plain JAX, which XLA runs as written
     narrows: tuple[Narrow | None, Narrow | None] = (None, None)  # what a and b are widened from
+    passes: int = 1  # that each compute the product anew to reduce it, where one could store it
 
     @classmethod
     def alone(cls, problem: Problem) -> "Region":

@@ -28,6 +28,7 @@ _LAUNCH_DOUBT_SECONDS = 1.5e-6
 _SHORTEST_SECONDS = 7e-6  # below this the estimates tell nothing
 _LEAST_GAIN_SECONDS = 0.3e-6
 _LEAST_FUSED_GAIN_SECONDS = 3e-6  # each epilogue needs its own kernel, seconds of compiling
+_MOST_BYTES = 128 << 30  # of one array, on the largest cards
 _SPARE_BYTES = 64 << 20  # temporary memory allowed beyond twice the operands and the results
 
 
@@ -65,6 +66,8 @@ def candidates(
         return [Candidate("xla", unfused, 0, 0), *(Candidate(x.name, y, 1, 1) for x, y in able)]
     ours = (_costed(family, problem, region, xla, device) for family, problem in able)
     listed = [Candidate("xla", unfused, xla.seconds, xla.seconds), *ours]
+    if region.problem.reduces and unfused.buffer_bytes("c") > _MOST_BYTES:
+        listed = [x._replace(fits=x.fits and x.problem.reduces) for x in listed]
     return [_with_widening(x, region, xla, device) for x in listed]
 
 
@@ -103,7 +106,10 @@ def _costed(
         written = family.posed(region.problem)
         own = [*own, *_sorting(problem, written.pairs)]
     forced = list(_forced(written, region, xla))
-    launches = own * (2 if region.problem.is_gated and not problem.is_gated else 1) + forced
+    products = 1 if problem.epilogue else xla_region.products_of(region)
+    launches = [*(x.times(products) for x in own), *forced]
+    if problem.reduces:  # XLA joins the slots
+        launches.append(Work("row reduction", {"bytes": problem.buffer_bytes("c")}))
     if problem.sums_pairs:
         launches.append(Work("sort", {"pairs": problem.pairs}))
     if region.problem.epilogue and not problem.epilogue:

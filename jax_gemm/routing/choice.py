@@ -151,6 +151,8 @@ def _rank(candidate: Candidate, xla: Candidate | None) -> tuple[bool, bool, floa
 def _reason(best: Candidate, first: Candidate, device: Device, request: Request) -> str:
     if best.problem.batch_invariant:
         return "batch-invariant, so its arithmetic follows from the type, the precision and K alone"
+    if request.name is None and not first.fits:
+        return "XLA would store the product, which no card can hold"
     if request.name is None and best is not first:
         return f"estimated at {first.seconds / best.seconds:.1f} times XLA's speed"
     if request.name in FAMILIES:

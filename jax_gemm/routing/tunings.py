@@ -70,6 +70,7 @@ def key_of(region: Region) -> str:
         "foldable": scaling and scaling.xla_can_fold,
         f"pairs={problem.pairs}": problem.indexing,
         "summed": problem.sums_pairs,
+        f"passes={region.passes}": region.passes > 1,
         "recognised": region.is_recognised and (problem.gram or problem.sums_pairs),
     }
     for name, side, origin in zip("ab", (problem.a, problem.b), region.origins, strict=True):

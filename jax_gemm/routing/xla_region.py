@@ -38,6 +38,7 @@ def run_of(region: Region, unfused: Problem, device: Device) -> XlaRun:
     a, b = (is_loop or (folds and _folds_operand(region, unfused, x)) for x in (0, 1))
     # Even in a complex product, cuBLAS takes a factor and an addend as its alpha and beta.
     fuses_users = region.fate <= Fate.MAPPED if is_loop else region.fate == Fate.SCALED
+    fuses_users &= not problem.reduces  # they then use only what its rows reduce to
 
     # A copy costs XLA nothing if it can join an elementwise pass that is made in any case.
     has_pass = (*(x.is_computed for x in region.origins), region.fate <= Fate.MAPPED)
@@ -54,8 +55,15 @@ def run_of(region: Region, unfused: Problem, device: Device) -> XlaRun:
         seconds = _in_tiles_of_rows(unfused, seconds, pace)
         a = b = fuses_users = False
     passes = [*_gathers(unfused, is_loop), *_after(region, plain, is_loop)]
-    seconds = seconds * (1 + problem.is_gated) + estimates.seconds(passes, pace)
+    if problem.reduces and is_loop and not is_exact(plain.dtype):  # it need not store it either
+        seconds = estimates.seconds([estimates.elementwise(0, problem.bytes)], pace)
+    seconds = seconds * products_of(region) + estimates.seconds(passes, pace)
     return XlaRun(seconds, product_seconds, (a, b), fuses_users)
+
+
+def products_of(region: Region) -> float:
+    """The plain products that it takes to leave the region's epilogue to XLA."""
+    return (1 + region.problem.is_gated) / region.passes
 
 
 def _folds_operand(region: Region, unfused: Problem, side: int) -> bool:
@@ -100,6 +108,12 @@ def epilogue_pass(problem: Problem, product_bytes: int) -> Work:
     moved = read + problem.buffer_bytes("c") + estimates.epilogue_bytes(problem)
     costs = problem.epilogue.costs if problem.epilogue else []
     instructions = sum(min(cost, _MOST_INSTRUCTIONS) for cost in costs)
+    if problem.epilogue and problem.reduces:
+        # It finds a row's largest term before it sums the exponentials.
+        moved += read * ("logsumexp" in problem.epilogue.reducers)
+        return Work(
+            "row reduction", {"bytes": moved, "instructions": problem.outputs * instructions}
+        )
     return estimates.elementwise(problem.outputs, moved, instructions)
 
 

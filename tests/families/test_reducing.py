@@ -6,8 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reduced_support import PROGRAMS, check_reduced, nearest, passes, points, scores, totals
-from support import HUGE_ARRAYS, MARKS, assert_same, gaussian, integers
+from reduced_support import (
+    PROGRAMS,
+    check_reduced,
+    distances,
+    nearest,
+    passes,
+    points,
+    scores,
+    totals,
+)
+from support import HUGE_ARRAYS, MARKS, assert_same, gaussian, integers, on_cpu
 
 import jax_gemm
 from jax_gemm.routing.request import Pinned
@@ -131,6 +140,44 @@ def test_what_split_cannot_vouch_for_is_computed_again(spoil):
     check_reduced(function, (x, y), on_few("split"), tolerance=1e-5)
 
 
+@pytest.mark.gpu
+def test_only_the_rows_beside_a_refused_one_are_computed_again():
+    function = at_highest_for_split(lambda x, y: scores(x, y).max(-1), "split")
+    ours = jax.jit(jax_gemm.accelerate(function, implementation=on_few("split")))
+    x, y = gaussian((2, 600, 40)), gaussian((2, 300, 40), seed=1)
+    spoilt = x.copy()
+    spoilt[1, 300, 3] = np.inf
+    again, unspoilt = (np.array(ours(each, y)) for each in (spoilt, x))
+    np.testing.assert_allclose(again, on_cpu(function, spoilt, y), rtol=1e-5)
+    again[1, 256:384] = unspoilt[1, 256:384]
+    assert_same(again, unspoilt)
+
+
+@each_kind([KINDS[0], KINDS[4]])
+@pytest.mark.parametrize("k", [3, 16, 17, 33, 64, 128, 190, 256, 520])
+def test_long_runs_of_each_depth(implementation, dtype, k):
+    """Short sums skip steps, and keep their part of a in the stages from tile to tile."""
+    function = at_highest_for_split(nearest, implementation)
+    check_reduced(function, points(dtype, 520, 2500, k), on_few(implementation, 0, 2))
+
+
+@each_kind([KINDS[1], KINDS[5]])
+def test_exponentials_over_their_whole_range(implementation, dtype):
+    exponents = np.float32([-np.inf, -200, *np.linspace(-100, 85, 60), 0, 89, np.inf, np.nan])
+
+    def function(x, y, exponents):
+        return jnp.exp(scores(x, y) + exponents[:, None]).max(1)
+
+    ours = jax_gemm.accelerate(function, implementation=implementation)
+    operands = np.zeros((len(exponents), 8), dtype), np.ones((40, 8), dtype), exponents
+    assert passes(ours, *operands) == 1
+    actual = np.asarray(jax.jit(ours)(*operands))
+    with np.errstate(over="ignore"):
+        expected = np.exp(exponents.astype("float64")).astype("float32")
+    bound = (6 + 1.25 * np.nan_to_num(abs(exponents), posinf=0)) * 2**-24
+    assert np.isclose(actual, expected, rtol=bound, atol=2**-149, equal_nan=True).all()
+
+
 @each_kind()
 def test_every_run_gives_the_same_bits(implementation, dtype):
     def function(x, y):
@@ -161,3 +208,18 @@ def test_a_product_of_over_2_to_the_32_elements(implementation, dtype):
     x, y = map(functools.partial(np.asarray, dtype="float64"), (x, y))
     assert_same(sums, (x @ y.sum(0) + count * row + column.sum()).astype("float32"))
     np.testing.assert_array_equal(places[some], (x[some] @ y.T + column).argmax(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+@HUGE_ARRAYS
+def test_a_kernel_sum_that_no_card_could_store():
+    def function(x, y, v):
+        return jnp.exp(-distances(x, y) / 2) @ v
+
+    x, y = (gaussian((2**20, 8), seed=seed) for seed in (0, 1))
+    v, some = abs(gaussian((2**20,), seed=2)), [0, 500_000, 2**20 - 1]
+    with jax.default_matmul_precision("highest"):
+        sums = np.asarray(jax.jit(jax_gemm.accelerate(function))(x, y, v))
+    squares = ((x[some, None].astype("float64") - y) ** 2).sum(-1)
+    np.testing.assert_allclose(sums[some], np.exp(-squares / 2) @ v, rtol=1e-5)

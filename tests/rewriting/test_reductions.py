@@ -9,7 +9,16 @@ import optax
 import pytest
 from accelerate_support import assert_close_trees, details, native, products
 from meshes import KINDS
-from reduced_support import PROGRAMS, check_reduced, distances, nearest, passes, points
+from reduced_support import (
+    PROGRAMS,
+    check_reduced,
+    cross_entropy,
+    distances,
+    furthest_both_ways,
+    nearest,
+    passes,
+    points,
+)
 from support import gaussian, integers, lowered_text, spec
 from xla_gpu import Compiled, needs_the_plugin
 
@@ -213,11 +222,40 @@ def test_a_product_that_jax_shards_is_stored(kind):
         assert_close_trees(jax.jit(native(nearest))(x, Y), expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}], ids=str)
-def test_only_a_named_implementation_reduces(target, options):
-    operands = spec("bfloat16", 2**16, 64), spec("bfloat16", 4096, 64)
-    assert passes(native(nearest), *operands) == 1
-    assert passes(jax_gemm.accelerate(nearest, **options), *operands) == 0
+def by_default(function, dtype, m, n, k, **options):
+    return passes(jax_gemm.accelerate(function, **options), spec(dtype, m, k), spec(dtype, n, k))
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "sizes", "count"),
+    [
+        (nearest, "bfloat16", (2**16, 4096, 64), 1),
+        (nearest, "float32", (5000, 30001, 3), 1),
+        (cross_entropy, "bfloat16", (16384, 128256, 2048), 1),
+        (furthest_both_ways, "bfloat16", (2**14, 2**14, 64), 2),
+        (furthest_both_ways, "bfloat16", (2**14, 2**14, 4096), 0),  # two products take longer
+        (nearest, "float32", (2**14, 2**14, 1), 0),  # XLA's loop stores nothing either
+        (nearest, "float32", (1, 2**22, 64), 0),
+        (nearest, "bfloat16", (300, 300, 64), 0),
+        (nearest, "float64", (2**14, 2**14, 512), 0),
+        (nearest, "float64", (2**20, 2**20, 512), 1),  # slower, but no card holds the product
+    ],
+)
+def test_the_default_reduces_where_that_pays(target, function, dtype, sizes, count):
+    assert by_default(function, dtype, *sizes) == count
+
+
+def test_a_batch_invariant_product_is_stored(target):
+    assert by_default(nearest, "bfloat16", 2**16, 4096, 64, batch_invariant=True) == 0
+
+
+def test_few_rows_by_codes_still_read_the_codes(target):
+    def next_words(x, codes, scales):
+        return (x @ (codes.astype(x.dtype) * scales[:, None]).reshape(4096, -1)).argmax(1)
+
+    shapes = ("bfloat16", 16, 4096), ("int4", 32, 128, 65536), ("bfloat16", 32, 65536)
+    (found,) = details(jax_gemm.accelerate(next_words), *(spec(*x) for x in shapes))
+    assert "as int4" in found
 
 
 def kernel_by_vector(x, y, v):
@@ -232,7 +270,7 @@ HUGE = spec("float32", 2**20, 8), spec("float32", 2**20, 8), spec("float32", 2**
 def test_no_array_is_as_large_as_the_product(target, name, precision):
     target(name)
     with jax.default_matmul_precision(precision):
-        assert "1048576x1048576x" not in lowered_text(native(kernel_by_vector), *HUGE)
+        assert "1048576x1048576x" not in lowered_text(jax_gemm.accelerate(kernel_by_vector), *HUGE)
 
 
 @pytest.mark.plugin
@@ -240,7 +278,7 @@ def test_no_array_is_as_large_as_the_product(target, name, precision):
 @pytest.mark.parametrize("precision", ["default", "highest"])
 def test_a_huge_kernel_sum_takes_little_memory(target, precision):
     with jax.default_matmul_precision(precision):
-        assert Compiled(native(kernel_by_vector), *HUGE).temporary_bytes < 256 << 20
+        assert Compiled(jax_gemm.accelerate(kernel_by_vector), *HUGE).temporary_bytes < 256 << 20
 
 
 def random_function(rng):

@@ -123,6 +123,19 @@ T logistic(T value) {
   return quotient(T{1}, 1 + exp(-value));
 }
 
+// The compiler would turn a product by 2 into a sum, which it could not fuse with the next sum.
+inline float unseen(float constant) {
+  asm("" : "+f"(constant));
+  return constant;
+}
+
+// It errs about as one more rounding of `value` would. Squaring gives the subnormal results.
+inline float quick_exp(float value) {
+  value *= 0.72134752f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value * value;
+}
+
 inline float rough_logistic(float value) {
   value *= -1.44269504f;
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));

@@ -82,9 +82,42 @@ struct ExtremePlace {
     }
   }
 
- private:
   static bool beats(T term, T held) {
     return !(kLargest ? term <= held : term >= held) & (held == held);
+  }
+};
+
+// Takes terms kCount at a time and keeps the best such group, which is searched only at the end.
+// That nearly halves the instructions.
+template <class T, bool kLargest, int kCount>
+struct ExtremeGroup {
+  using Place = ExtremePlace<T, kLargest>;
+  ExtremeValue<T, kLargest> best;
+  T kept[kCount];
+  int start = -1, steps[kCount];
+
+  template <class Column>
+  void take(const T (&terms)[kCount], Column column) {
+    ExtremeValue<T, kLargest> own{terms[0]};
+#pragma unroll
+    for (int at = 1; at < kCount; ++at) own.join({terms[at]}, 0);
+    const bool wins = (start < 0) | Place::beats(own.value, best.value);
+    best = wins ? own : best;
+    start = wins ? column(0) : start;
+#pragma unroll
+    for (int at = 0; at < kCount; ++at) {
+      kept[at] = wins ? terms[at] : kept[at];
+      steps[at] = column(at) - column(0);
+    }
+  }
+
+  operator Place() const {
+    int step = steps[kCount - 1];
+#pragma unroll
+    for (int at = kCount - 2; at >= 0; --at) {
+      step = kept[at] == best.value || kept[at] != kept[at] ? steps[at] : step;
+    }
+    return {best.value, start + step};
   }
 };
 
@@ -136,40 +169,43 @@ struct Reducer<Reducing::kLogsumexp, T> {
   static double decay(double exponent) { return exp(exponent); }
 };
 
-// One row's reducers, for the results from number kFirst on.
-template <class Config, int kFirst = 0>
+// One row's reducers, for the results from number kFirst on. With a kGroup above 2 they take that
+// many terms at a time, and are good only for joining to others.
+template <class Config, int kGroup = 0, int kFirst = 0>
 struct RowReducers {
+  static constexpr Reducing kHow = Result<kFirst>::kHow;
   using Term = typename Result<kFirst>::Term;
-  using Own = Reducer<Result<kFirst>::kHow, Term>;
+  using Own = Reducer<kHow, Term>;
+  using Others = RowReducers<Config, kGroup, kFirst + 1>;
+  static constexpr bool kByGroup =
+      kGroup > 2 && (kHow == Reducing::kArgmax || kHow == Reducing::kArgmin);
   static constexpr int kMembers = sizeof(Own) / sizeof(Term);
   using State = Vector<Term, kMembers>;
 
-  Own own;
-  RowReducers<Config, kFirst + 1> others;
+  Either<kByGroup, ExtremeGroup<Term, kHow == Reducing::kArgmax, kGroup>, Own> own;
+  Others others;
 
-  // The elements from column `end` on are past the edge.
-  template <class Terms, int kCount, class Column>
+  // With kMayEnd, the elements from column `end` on are past the edge.
+  template <bool kMayEnd, class Terms, int kCount, class Column>
   __forceinline__ void take(Terms (&elements)[kCount], Column column, int end) {
-    if constexpr (kFirst == 0 && Config::kRaggedEdge) {
-      if (end <= column(kCount - 1)) {
+    if constexpr (kMayEnd) {
 #pragma unroll
-        for (int at = 0; at < kCount; ++at) pad(elements[at], column(at) >= end);
-      }
+      for (int at = 0; at < kCount; ++at) pad(elements[at], column(at) >= end);
     }
     Term terms[kCount];
 #pragma unroll
     for (int at = 0; at < kCount; ++at) terms[at] = Result<kFirst>::in(elements[at]);
     own.take(terms, column);
-    others.take(elements, column, end);
+    others.template take<false>(elements, column, end);
   }
 
   __forceinline__ static void pad(auto& element, bool is_past) {
     const Term term = Result<kFirst>::in(element);
     Result<kFirst>::in(element) = is_past ? +Own::kPadding : term;
-    RowReducers<Config, kFirst + 1>::pad(element, is_past);
+    Others::pad(element, is_past);
   }
 
-  __forceinline__ void join(const RowReducers& other, int shift) {
+  __forceinline__ void join(const auto& other, int shift) {
     own.join(other.own, shift);
     others.join(other.others, shift);
   }
@@ -196,12 +232,13 @@ struct RowReducers {
   }
 };
 
-template <class Config, int kFirst>
+template <class Config, int kGroup, int kFirst>
   requires(kFirst == Config::kResults)
-struct RowReducers<Config, kFirst> {
+struct RowReducers<Config, kGroup, kFirst> {
+  template <bool kMayEnd>
   void take(auto&, auto, int) {}
   static void pad(auto&, bool) {}
-  void join(const RowReducers&, int) {}
+  void join(const auto&, int) {}
   template <int kLanes>
   void store(const EpilogueBuffers&, int, i64, i64, int, bool) {}
 };

@@ -1,14 +1,16 @@
 // The one Hopper main loop: persistent, with a producer warpgroup that loads and two consumer
 // warpgroups that multiply. The consumers share each tile or, with kPingPong, take alternate tiles,
-// which hides the epilogue but halves the largest tile. A kernel supplies a scheduler and an
+// which hides the epilogue but halves the largest tile. If they share it, one may run kLead blocks
+// of k ahead, which hides the epilogue of a short sum. A kernel supplies a scheduler and an
 // epilogue, as loops/tile.cuh describes, and:
 //
 //   Loader     prefetch()
 //              load(tile, k_block, a_boxes, b_boxes, full)  fills one stage, completing `full`
 //
-// Config: In, kTileM, kTileN, kDepthBytes, kPingPong, kStages, kClusterM, kClusterN, kAKMajor,
-// kBKMajor, kParts, kGated, kSharedBytes, ANarrow, BNarrow, and Wgmma, the instruction for this
-// tile width, type and layout. With several parts, also kChains, kCompensated and kBatchInvariant.
+// Config: In, kTileM, kTileN, kDepthBytes, kSteps (fewer than a box has, if the sum is so short),
+// kPingPong, kLead, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor, kParts, kGated,
+// kSharedBytes, ANarrow, BNarrow, and Wgmma, the instruction for this tile width, type and layout.
+// With several parts, also kChains, kCompensated and kBatchInvariant.
 #pragma once
 
 #include "hopper/multiply.cuh"
@@ -23,7 +25,7 @@ void produce(Pipeline<Config> pipeline, Scheduler scheduler, const Loader& loade
   if (!Scheduler::kByWarp && !loads) return;
   for (Tile tile; scheduler.next(tile);) {
     for (int k_block = 0; loads && k_block < tile.k_blocks; ++k_block, pipeline.advance()) {
-      Barrier& full = pipeline.acquire();
+      Barrier& full = pipeline.acquire(Config::kReduces && tile.keeps_a);
       const u32 stage = pipeline.start();
       loader.load(tile, tile.first_k_block + k_block, stage, stage + Geometry<Config>::kBStart,
                   full);
@@ -51,13 +53,14 @@ void consume(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue epilogue, 
     };
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) epilogue.prepare(tile, row(slab), scratch);
+    const u32 turn = Config::kPingPong ? number : kConsumers * number + consumer;
     if constexpr (kMultipliesCodes<Config>) {
-      multiply_codes(pipeline, tile, number, first_slab, sums);
-    } else if constexpr (Config::kParts == 1) {
-      multiply_tile(pipeline, tile.k_blocks, number, first_slab, sums);
+      multiply_codes(pipeline, tile, turn, first_slab, sums);
+    } else if constexpr (Config::kParts == 1 || Config::kSteps < kStepsABox) {
+      multiply_tile(pipeline, tile.k_blocks, turn, first_slab, sums);
     } else {
       static_assert(Config::kParts == 1 || (Shape::kSlabs == 1 && !Config::kPingPong));
-      multiply_parts(pipeline, tile.k_blocks, first_slab, sums[0]);
+      multiply_parts(pipeline, tile.k_blocks, turn, first_slab, sums[0]);
     }
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; ++slab) {

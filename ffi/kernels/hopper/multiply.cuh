@@ -14,11 +14,12 @@ void issue_step(const Pipeline<Config>& pipeline, Sums& sums, int slab, int step
                        accumulate);
 }
 
-// The tensor cores keep the sums from the first stage to the last.
+// The tensor cores keep the sums from the first stage to the last. With several parts, that is one
+// of multiply_parts's chains.
 template <class Config, class Sum, int kSlabs, int kCount>
-void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, int first_slab,
+void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 turn, int first_slab,
                    Sum (&sums)[kSlabs][kCount]) {
-  if constexpr (Config::kPingPong) pipeline.wait_for_turn(tile_number);
+  if constexpr (Config::kPingPong || Config::kLead) pipeline.wait_for_turn(turn);
   int in_flight = 0;
   __builtin_assume(k_blocks > 0);
 #pragma unroll 1
@@ -27,10 +28,16 @@ void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, in
     pin(sums);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kStepsABox; ++step) {
+    for (int order = Config::kParts - 1; order >= 0; --order) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        issue_step(pipeline, sums[slab], first_slab + slab, step, k_block > 0 || step > 0);
+      for (int index = 0; index < (order + 1) * Config::kSteps; ++index) {
+        const int a_part = index / Config::kSteps, step = index % Config::kSteps;
+        const bool started = k_block > 0 || index > 0 || order < Config::kParts - 1;
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          issue_step(pipeline, sums[slab], first_slab + slab, step, started, a_part,
+                     order - a_part);
+        }
       }
     }
     wgmma_commit();
@@ -39,8 +46,9 @@ void multiply_tile(Pipeline<Config>& pipeline, int k_blocks, u32 tile_number, in
     pin(sums);
     if (k_block > 0) pipeline.release(in_flight);
     in_flight = pipeline.stage();
+    if (Config::kLead && k_block == Config::kLead - 1) pipeline.pass_turn(turn);
   }
-  if constexpr (Config::kPingPong) pipeline.pass_turn(tile_number);
+  if constexpr (Config::kPingPong) pipeline.pass_turn(turn);
   wgmma_wait<0>();
   pin(sums);
   pipeline.release(in_flight);
@@ -71,11 +79,13 @@ void multiply_unlike_parts(Pipeline<Config>& pipeline, int slab, float (&chains)
 // not average out, so they only sum kChains short chains of each stage, and ordinary adds do the
 // rest. With kCompensated, what those adds round off starts the next stage's first chain.
 template <class Config, int kCount>
-void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, int slab, float (&sums)[kCount]) {
+void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, u32 turn, int slab,
+                    float (&sums)[kCount]) {
   constexpr int kChainSteps = kStepsABox / Config::kChains;
   float chains[Config::kChains][kCount] = {};
 #pragma unroll
   for (float& sum : sums) sum = 0;
+  if constexpr (Config::kLead) pipeline.wait_for_turn(turn);
 #pragma unroll 1
   for (int k_block = 0; k_block < k_blocks; ++k_block, pipeline.advance()) {
     pipeline.wait_until_full();
@@ -98,6 +108,7 @@ void multiply_parts(Pipeline<Config>& pipeline, int k_blocks, int slab, float (&
       }
     }
     wgmma_commit();
+    if (Config::kLead && k_block == Config::kLead - 1) pipeline.pass_turn(turn);
     wgmma_wait<0>();
     pin(chains);
     pipeline.release(pipeline.stage());

@@ -40,9 +40,10 @@ class Pipeline {
   }
 
   // Producer: waits for the stage to be free, and returns the barrier that its loads complete.
-  Barrier& acquire() {
+  Barrier& acquire(bool keeps_a) {
     barriers_.empty[stage_].wait(phase_ ^ 1);
-    barriers_.full[stage_].arrive_expecting(Shape::kLoadedBytes);
+    barriers_.full[stage_].arrive_expecting(Shape::kLoadedBytes -
+                                            keeps_a * Config::kParts * Shape::kBStart);
     return barriers_.full[stage_];
   }
 
@@ -64,14 +65,14 @@ class Pipeline {
     }
   }
 
-  // Ping-pong. A phase is one bit, so a consumer must not look at its stages until the other has
-  // seen all of its own fill. Taking turns also keeps one multiplying while the other stores.
-  void wait_for_turn(u32 tile_number) {
-    if (tile_number > 0) barriers_.turn[tile_number % 2].wait((tile_number - 1) / 2 % 2);
+  // Taking turns keeps one consumer multiplying while the other stores. Ping-pong also needs it: a
+  // phase is one bit, so neither may look at its stages until the other has seen all its own fill.
+  void wait_for_turn(u32 turn) {
+    if (turn > 0) barriers_.turn[turn % 2].wait((turn - 1) / 2 % 2);
   }
 
-  void pass_turn(u32 tile_number) {
-    if (lane_index() == 0) barriers_.turn[(tile_number + 1) % 2].arrive();
+  void pass_turn(u32 turn) {
+    if (lane_index() == 0) barriers_.turn[(turn + 1) % 2].arrive();
   }
 
   void skip(u32 stages) {

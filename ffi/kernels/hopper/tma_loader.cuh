@@ -35,8 +35,10 @@ struct TmaLoader {
   void load_from(const Tile& tile, int k, u32 a_boxes, u32 b_boxes, Barrier& full,
                  BatchIndex a_batch, BatchIndex b_batch) const {
     using Shape = Geometry<Config>;
-    load_operand<Shape::kABoxes, Config::kAKMajor, Config::kClusterN, Config::kABatchMask>(
-        a, a_boxes, full, tile.row, k, a_batch);
+    if (!(Config::kReduces && tile.keeps_a)) {
+      load_operand<Shape::kABoxes, Config::kAKMajor, Config::kClusterN, Config::kABatchMask>(
+          a, a_boxes, full, tile.row, k, a_batch);
+    }
     constexpr int kBoxes = Shape::kBBoxes / (Config::kGated ? 2 : 1);
 #pragma unroll
     for (int first = 0; first < Shape::kBBoxes; first += kBoxes) {

@@ -9,9 +9,6 @@
 
 namespace jax_gemm {
 
-// What an operand gives past the last column: zeros, or with no branch some of its own elements.
-enum class Edge { kZeros, kAnything, kNeverReached };
-
 // A thread's elements of one result, in a warp's rows. No operand is wider than a sum.
 template <int kNumber_>
 class SlabValues {
@@ -59,15 +56,16 @@ class SlabValues {
     }
   }
 
-  template <int kColumns, Edge kEdge = Edge::kZeros>
+  // With kMayEnd they may reach past the last column, where operands give zeros.
+  template <int kColumns, bool kMayEnd = true>
   __forceinline__ Stretch<kColumns> from(int column) const {
     Stretch<kColumns> stretch{*this, column};
     for_each_number<Config::kOperands>([&]<int kOperand>(Number<kOperand>) {
       if constexpr (!Operand<kOperand>::kScalar) {
 #pragma unroll
         for (int pair = 0; pair < kColumns / 4; ++pair) {
-          load_pair<kOperand, kEdge>(stretch.pairs[kOperand][pair], pair % 2,
-                                     column + pair / 2 * 8);
+          load_pair<kOperand, kMayEnd>(stretch.pairs[kOperand][pair], pair % 2,
+                                       column + pair / 2 * 8);
         }
       }
     });
@@ -75,27 +73,25 @@ class SlabValues {
   }
 
  private:
-  template <int kOperand, Edge kEdge>
+  template <int kOperand, bool kMayEnd>
   __forceinline__ void load_pair(Word (&words)[2], int half, int column) const {
     using Own = Operand<kOperand>;
     using Stored = typename Own::Stored;
     const Stored* address = Own::kRow ? buffers_.template operand<kOperand>()
                                       : buffers_.template operand_at<kOperand>(row_offsets_[half]);
     address += Own::kColumnStride * first_column_;
-    if constexpr (kEdge == Edge::kAnything)
-      column = min(column, columns_left_ - 1 - Config::kEvenColumns);
     address += Own::kColumnStride * column;
-    const bool is_inside = kEdge != Edge::kZeros || column < columns_left_;
+    const bool is_inside = !kMayEnd || column < columns_left_;
     const auto bits = [&](int step) -> Word {
-      if (kEdge == Edge::kAnything) step = min(step, columns_left_ - 1 - column);
-      if (kEdge == Edge::kZeros && Own::kColumnStride && column + step >= columns_left_) return 0;
+      if (kMayEnd && Own::kColumnStride && column + step >= columns_left_) return 0;
       const Stored* own = address + step * Own::kColumnStride;
       if constexpr (sizeof(Stored) == 1) return *reinterpret_cast<const u8*>(own);
       if constexpr (sizeof(Stored) == 2) return *reinterpret_cast<const u16*>(own);
       if constexpr (sizeof(Stored) == 8) return *reinterpret_cast<const u64*>(own);
       return *reinterpret_cast<const u32*>(own);
     };
-    constexpr bool kTogether = Config::kEvenColumns && Own::kColumnStride;
+    constexpr bool kIsWhole = Config::kEvenColumns || (Own::kRow && !kMayEnd);
+    constexpr bool kTogether = kIsWhole && Own::kColumnStride;
     if constexpr (kTogether && sizeof(Stored) == 2) {
       words[0] = is_inside ? *reinterpret_cast<const u32*>(address) : 0;
     } else if constexpr (kTogether && sizeof(Stored) == 4) {

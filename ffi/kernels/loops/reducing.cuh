@@ -2,9 +2,8 @@
 // tiles with its reducers in registers, and each warp that shares those rows then fills a slot.
 //
 // The grid's columns count the runs in a row of tiles, and its rows lie matrix after matrix.
-// Config: kTurns (the consumers that take alternate tiles), kStretch (the columns that are computed
-// together), kRaggedEdge (some tile reaches past the last column), Terms, and what SlabValues asks
-// for.
+// Config: kHeldTiles (how many tiles fill the ring of stages exactly, or 0), kRaggedEdge (some tile
+// reaches past the last column), Terms, and what SlabValues asks for.
 #pragma once
 
 #include "common/reducers.cuh"
@@ -24,26 +23,31 @@ class WalkScheduler {
 
   WalkScheduler(const DenseGrid& grid, u32 columns)
       : runs_(grid),
-        length_(max(ceil_div<u32>(ceil_div(columns, kWidth), grid.columns), Config::kTurns)) {}
+        in_row_(ceil_div(columns, kWidth)),
+        length_(ceil_div<u32>(in_row_, grid.columns)) {}
 
   bool next(Tile& tile) {
     if (last_.end > 0) {
       last_.column += kWidth;
       --last_.end;
+      ++walked_;
     } else if (runs_.next(last_)) {
       last_.first = last_.column / kWidth;
       last_.column *= length_;
-      last_.end = length_ - 1;
+      last_.end = min(length_, in_row_ - last_.first * length_) - 1;
+      walked_ = 0;
     } else {
       return false;
     }
     tile = last_;
+    tile.keeps_a = Config::kHeldTiles && walked_ >= Config::kHeldTiles;
     return true;
   }
 
  private:
   DenseScheduler<Config> runs_;
-  u32 length_;
+  u32 in_row_, length_;
+  int walked_ = 0;
   Tile last_{};
 };
 
@@ -53,8 +57,8 @@ class ReducingEpilogue {
   using Reducers = RowReducers<Config>;
   using Terms = typename Config::Terms;
   static constexpr int kColumnWarps = Shape::kTileWidth / Shape::kWidth;
-  static constexpr Edge kEdge = Config::kRaggedEdge ? Edge::kAnything : Edge::kNeverReached;
-  static constexpr int kSharers = kColumnWarps * Config::kTurns;
+  static constexpr int kStretch = 32;  // the columns that are computed together
+  static constexpr int kSectorBytes = 32;
 
  public:
   static constexpr bool kPreparesScratch = false;
@@ -64,13 +68,29 @@ class ReducingEpilogue {
                    const DenseGrid& grid)
       : buffers_(buffers), layout_(layout), grid_(grid) {}
 
-  void prepare(const Tile&, int, u8*) const {}
+  // Asks for the operands that all rows share, while the tile is being multiplied.
+  void prepare(const Tile& tile, int, u8*) const {
+    for_each_number<Config::kOperands>([&]<int kOperand>(Number<kOperand>) {
+      using Own = Operand<kOperand>;
+      if constexpr (Own::kColumnStride && Own::kRow) {
+        const int across = lane_index() * kSectorBytes / sizeof(typename Own::Stored);
+        if (across < min(Shape::kWidth, int(layout_.columns) - tile.column)) {
+          const auto* sector = buffers_.template operand<kOperand>() + tile.column + across;
+          asm volatile("prefetch.global.L1 [%0];" ::"l"(sector));
+        }
+      }
+    });
+  }
 
   // A warp's slabs come in turn, and so their reducers take turns at the front.
   __forceinline__ void store(const Tile& tile, int row, const Shape::SlabSums& sums, u8*) {
     Reducers own[2] = {held_[0][0], held_[0][1]};
-    take(own, tile, row, sums);
-    if (tile.end < Config::kTurns) hand_over(own, tile, row);
+    if (!Config::kRaggedEdge || tile.column + Shape::kWidth <= int(layout_.columns)) {
+      take<false>(own, tile, row, sums);
+    } else if (tile.column < int(layout_.columns)) {
+      take<true>(own, tile, row, sums);
+    }
+    if (tile.end == 0) hand_over(own, tile, row);
 #pragma unroll
     for (int at = 0; at < 2 * Shape::kSlabs; ++at) {
       held_[at / 2][at % 2] = at / 2 + 1 < Shape::kSlabs ? held_[at / 2 + 1][at % 2] : own[at % 2];
@@ -81,23 +101,24 @@ class ReducingEpilogue {
 
  private:
   // A tile is first reduced alone, so that a long sum rounds less.
+  template <bool kMayEnd>
   __forceinline__ void take(Reducers (&own)[2], const Tile& tile, int row,
                             const Shape::SlabSums& sums) const {
     const SlabValues<0> values(buffers_, layout_, tile, row, sums);
     const int first = tile.column + lane_index() % 4 * 2;
     const int end = static_cast<int>(layout_.columns) - first;
-    Reducers of_tile[2];
-    for_each_number<Shape::kWidth / Config::kStretch>([&]<int kNumber>(
-                                                          Number<kNumber>) JAX_GEMM_INLINED {
-      const auto stretch =
-          values.template from<Config::kStretch, kEdge>(kNumber * Config::kStretch);
-      const auto column = [](int at) { return kNumber * Config::kStretch + at / 2 * 8 + at % 2; };
+    RowReducers<Config, kStretch / 4> of_tile[2];
+    for_each_number<Shape::kWidth / kStretch>([&]<int kNumber>(Number<kNumber>) JAX_GEMM_INLINED {
+      const bool is_past = tile.column + kNumber * kStretch >= int(layout_.columns);
+      if (kMayEnd && kNumber > 0 && is_past) return;
+      const auto stretch = values.template from<kStretch, kMayEnd>(kNumber * kStretch);
+      const auto column = [](int at) { return kNumber * kStretch + at / 2 * 8 + at % 2; };
       for_each_number<2>([&]<int kHalf>(Number<kHalf>) JAX_GEMM_INLINED {
-        Terms elements[Config::kStretch / 4];
-        for_each_number<Config::kStretch / 4>([&]<int kAt>(Number<kAt>) JAX_GEMM_INLINED {
+        Terms elements[kStretch / 4];
+        for_each_number<kStretch / 4>([&]<int kAt>(Number<kAt>) JAX_GEMM_INLINED {
           elements[kAt] = stretch.template of<Terms>(kAt / 2 * 4 + kHalf * 2 + kAt % 2);
         });
-        of_tile[kHalf].take(elements, column, end);
+        of_tile[kHalf].template take<kMayEnd>(elements, column, end);
       });
     });
 #pragma unroll
@@ -106,7 +127,7 @@ class ReducingEpilogue {
 
   __forceinline__ void hand_over(Reducers (&own)[2], const Tile& tile, int row) const {
     const int slot =
-        tile.first * kSharers + tile.end + u32(tile.column) % Shape::kTileWidth / Shape::kWidth;
+        tile.first * kColumnWarps + u32(tile.column) % Shape::kTileWidth / Shape::kWidth;
     i64 matrix = 0, matrices = 1;
 #pragma unroll
     for (int axis = 0; axis < Config::kBatchAxes; ++axis) {
@@ -117,7 +138,7 @@ class ReducingEpilogue {
     for (int half = 0; half < 2; ++half) {
       const int own_row = row + lane_index() / 4 + 8 * half;
       own[half].template store<4>(buffers_, slot, matrix * layout_.rows + own_row,
-                                  matrices * layout_.rows, grid_.columns * kSharers,
+                                  matrices * layout_.rows, grid_.columns * kColumnWarps,
                                   own_row < layout_.rows);
       own[half] = {};
     }

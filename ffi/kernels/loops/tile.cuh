@@ -45,6 +45,7 @@ struct Tile {
   BatchIndex batch;
   int first_k_block, k_blocks;
   int first, end;  // the rows of its group, or the pairs that it sums, if the device chooses them
+  bool keeps_a = false;  // the stages that it will fill already hold its part of a
 };
 
 }  // namespace jax_gemm

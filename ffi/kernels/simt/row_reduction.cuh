@@ -29,12 +29,15 @@ __forceinline__ void take_row(RowReducers<Config>& reducers, const Product& prod
     });
   });
   RowReducers<Config> of_tile;  // so that a long sum rounds less
-  of_tile.take(elements, [](int at) { return Product::column(at); }, columns - first);
+  of_tile.take<Config::kRaggedEdge>(
+      elements, [](int at) { return Product::column(at); }, columns - first);
   reducers.join(of_tile, first);
 }
 
+// The whole block asks `is_wanted(matrix, row)` of each tile's first row.
 inline void reduce_rows(const Config::A::Stored* a, const Config::B::Stored* b,
-                        const EpilogueBuffers& buffers, const Loops& loops, const Runs& runs) {
+                        const EpilogueBuffers& buffers, const Loops& loops, const Runs& runs,
+                        auto is_wanted) {
   constexpr int kLanes = Config::kTileN / Config::kThreadColumns;
   static_assert(kLanes == 8 && Config::kOuterSummedAxes == 0);
   const int rows = loops.m.size, columns = loops.n.size;
@@ -43,6 +46,7 @@ inline void reduce_rows(const Config::A::Stored* a, const Config::B::Stored* b,
   for (u32 run = blockIdx.x; run < runs.count; run += gridDim.x) {
     const u32 slot = run % in_row, matrix = run / in_row / tile_rows;
     const int row = run / in_row % tile_rows * Config::kTileM;
+    if (!is_wanted(matrix, row)) continue;
     const Offsets at = locate<Config::kBatchAxes>(loops.batch, matrix);
     const int end = min((slot + 1) * runs.length, loops.grid.columns);
     RowReducers<Config> reducers[Config::kThreadRows];

@@ -1,9 +1,9 @@
 // Scales each line of the operands by a power of two, cuts it into 16-bit parts, and notes what the
 // guard needs to know of it. The parts keep the operand's orientation.
 //
-// Config: Part, kParts, kSlow, kGram, kThreads, kResidentBlocks, kBatchAxes, and for A and B what
-// LineTeam asks for and kVectors (each cell is contiguous, aligned, and wholly inside or outside
-// the matrix).
+// Config: Part, kParts, kSlow, kGram, kReduces, kThreads, kResidentBlocks, kBatchAxes, and for A
+// and B what LineTeam asks for and kVectors (each cell is contiguous, aligned, and wholly inside or
+// outside the matrix).
 #pragma once
 
 #include "common/batch.cuh"
@@ -182,11 +182,18 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
     jax_gemm_split_cut(const __grid_constant__ CutBuffers a,
                        const __grid_constant__ CutLayout a_layout,
                        const __grid_constant__ CutBuffers b,
-                       const __grid_constant__ CutLayout b_layout, Verdicts* verdicts) {
+                       const __grid_constant__ CutLayout b_layout, Verdicts* verdicts,
+                       i64 cleared_strips) {
   if constexpr (Config::kSlow) {
     if (!is_wanted(*verdicts, Route::kSlow)) return;
   } else if (blockIdx.x == 0 && threadIdx.x < 4) {
     verdicts->wanted[threadIdx.x] = 0;
+  }
+  if constexpr (Config::kReduces) {  // its product notes only the strips that fail
+    for (i64 at = blockIdx.x * i64{Config::kThreads} + threadIdx.x; at < cleared_strips;
+         at += gridDim.x * i64{Config::kThreads}) {
+      (&verdicts->strips[0])[at] = Route::kFast;
+    }
   }
   const u32 a_blocks = a_layout.blocks, blocks = a_blocks + b_layout.blocks;
   for (u32 block = blockIdx.x; block < blocks; block += gridDim.x) {

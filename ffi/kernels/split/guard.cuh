@@ -19,14 +19,33 @@ inline bool may_overflow(int exponents, int depth) {
   return exponents > 124 - (32 - __clz(depth - 1));
 }
 
-// For a whole warp. `sums` are a thread's own, and lines past the edge repeat the last one.
+// Here and below, for a whole warp. Lines past the edge repeat the last one.
+inline Line worst_of(const Line* rows) {
+  const Line own = rows[lane_index() % kStripRows];
+  // No need is NaN, and only -inf is negative, so their bits order them.
+  return {0, __int_as_float(__reduce_max_sync(~0u, __float_as_int(own.needed))),
+          __reduce_max_sync(~0u, own.faint), __reduce_max_sync(~0u, own.exponent)};
+}
+
+// Whether the lines alone show that `judge` would pass several neighbouring strips.
+template <int kColumns>
+bool are_surely_fast(const Line* rows, const Line* columns, int depth) {
+  const Line worst = worst_of(rows);
+  bool may_fail = false;
+#pragma unroll
+  for (int first = 0; first < kColumns; first += 32) {
+    const Line own = columns[first + lane_index()];
+    may_fail |=
+        may_overflow(worst.exponent + own.exponent, depth) | falls_short(worst, own, depth, 0);
+  }
+  return !__any_sync(~0u, may_fail);
+}
+
+// `sums` are a thread's own.
 inline Route judge(const Line* rows, const Line* columns, int rows_left, int columns_left,
                    int depth, const float* sums) {
   const int lane = lane_index();
-  const Line own = rows[lane % kStripRows];
-  // No need is NaN, and only -inf is negative, so their bits order them.
-  const Line worst = {0, __int_as_float(__reduce_max_sync(~0u, __float_as_int(own.needed))),
-                      __reduce_max_sync(~0u, own.faint), __reduce_max_sync(~0u, own.exponent)};
+  const Line worst = worst_of(rows);
   const Line left = columns[lane], right = columns[lane + 32];
 
   if (__any_sync(~0u, may_overflow(worst.exponent + max(left.exponent, right.exponent), depth))) {

@@ -98,8 +98,10 @@ struct LineKeeper {
 #pragma unroll
     for (int round = 0; round < kCount; round += 32) {
       const int at = round + lane_index();
-      if (at < kCount)
-        copy_chunk_async(held + at, lines + matrix * count + min(first + at, count - 1));
+      if (at >= kCount) continue;
+      const Line* line = lines + matrix * count + min(first + at, count - 1);
+      // Through L1 if the sums may be so short that these copies would rival the operands'.
+      Config::kReduces ? copy_async(held + at, line) : copy_chunk_async(held + at, line);
     }
   }
 };
@@ -153,27 +155,41 @@ struct SplitEpilogue : LineKeeper {
   }
 };
 
-// No verdict is kept for a strip, as those would take room in proportion to the product. So if any
-// strip fails, the SIMT kernel computes them all.
+// A verdict for each strip would take room in proportion to the product. So one is kept for each
+// row of strips, and the SIMT kernel computes again the rows in which any failed.
 template <class Config>
 struct SplitReducing : LineKeeper {
   ReducingEpilogue<Config> reducing;
 
+  void prepare(const Tile& tile, int row, u8* scratch) const {
+    LineKeeper::prepare(tile, row, scratch);
+    reducing.prepare(tile, row, nullptr);
+  }
+
   __forceinline__ void store(const Tile& tile, int row, Geometry<Config>::SlabSums& sums,
                              u8* scratch) {
-    const Line* rows = fetched(scratch);
+    const Line *rows = fetched(scratch), *columns = rows + kStripRows;
+    if (!are_surely_fast<kWidth>(rows, columns, layout.depth)) judge_strips(tile, row, rows, sums);
     for_each_number<kWidth / kStripColumns>([&]<int kStrip>(Number<kStrip>) JAX_GEMM_INLINED {
-      constexpr int kFirst = kStrip * kStripColumns;
-      const Line* columns = rows + kStripRows + kFirst;
-      const Route route =
-          judge(rows, columns, layout.a_lines - row, layout.b_lines - tile.column - kFirst,
-                layout.depth, sums + kFirst / 2);
-      if (route != Route::kFast && lane_index() == 0) {
-        buffers.verdicts->wanted[static_cast<int>(Route::kIeee)] = 1;
-      }
-      unscale(rows, columns, sums + kFirst / 2);
+      unscale(rows, columns + kStrip * kStripColumns, sums + kStrip * kStripColumns / 2);
     });
     reducing.store(tile, row, sums, scratch);
+  }
+
+ private:
+  __forceinline__ void judge_strips(const Tile& tile, int row, const Line* rows,
+                                    const float* sums) const {
+    bool fails = false;
+    for_each_number<kWidth / kStripColumns>([&]<int kStrip>(Number<kStrip>) JAX_GEMM_INLINED {
+      constexpr int kFirst = kStrip * kStripColumns;
+      fails |= judge(rows, rows + kStripRows + kFirst, layout.a_lines - row,
+                     layout.b_lines - tile.column - kFirst, layout.depth,
+                     sums + kFirst / 2) != Route::kFast;
+    });
+    if (fails && row < layout.a_lines && lane_index() == 0) {
+      buffers.verdicts->wanted[static_cast<int>(Route::kIeee)] = 1;
+      Strips{*buffers.verdicts, layout.strips}.at(tile.batch.at[0], row, 0) = Route::kIeee;
+    }
   }
 };
 

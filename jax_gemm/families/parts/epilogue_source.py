@@ -109,12 +109,15 @@ def _expression(epilogue: Epilogue, step: Step) -> str:
     if step.operation == "operand":
         return f"static_cast<{value}>(widen(read(Number<{step.number:d}>{{}})))"
     if step.operation == "constant":
+        if epilogue.reducers and value == "float" and abs(step.value) == 2:
+            return f"unseen({_constant(value, step)})"
         return _constant(value, step)
     inputs = [f"v{number}" for number in step.inputs]
-    if step.definition.jumps or (step.operation, step.dtype) == ("convert", "bool"):
+    definition = epilogue.definition(step)
+    if definition.jumps or (step.operation, step.dtype) == ("convert", "bool"):
         types = (STORED[epilogue.steps[number].dtype].kernel_type for number in step.inputs)
         inputs = [f"rounded_to<{x}>({name})" for x, name in zip(types, inputs, strict=True)]
-    return step.definition.code.format(*inputs, value=value, stored=STORED[step.dtype].kernel_type)
+    return definition.code.format(*inputs, value=value, stored=STORED[step.dtype].kernel_type)
 
 
 def _constant(value: str, step: Step) -> str:

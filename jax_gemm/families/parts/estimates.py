@@ -37,6 +37,7 @@ _COSTS: dict[str, dict[str, float]] = {
         "cycles at the power limit": 380,
     },
     "widening": {"start": 1e6, "bytes": 0.28, "elements": 0.55},
+    "row reduction": {"start": 2e6, "bytes": 0.23, "instructions": 0.03},
     "epilogue": {"start": 0, "bytes": 0.35, "instructions": 0.07},
 }
 
@@ -58,6 +59,10 @@ class Work(NamedTuple):
     # Its time as a multiple of that of XLA's own product, where timings show that the two keep in
     # step. That is far more exact than the ratio of two estimates.
     beside_xla: float | None = None
+
+    def times(self, count: float) -> "Work":
+        ratio = self.beside_xla and count * self.beside_xla
+        return self._replace(doubt=count * self.doubt, beside_xla=ratio)
 
 
 def seconds(

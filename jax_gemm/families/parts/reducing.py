@@ -9,18 +9,18 @@ from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.problem import Problem
 
 WARP_BYTES = CHUNK_BYTES  # the scratch of ReducingEpilogue
-STRETCH = 32  # the columns that a warp computes together, if its reducers leave it the registers
 _MOST_SUMS = 128
 _LIGHT_STATE_BYTES = 16
-_LONGEST_ROW = 2**29  # so that runs which overhang the edge still count columns in 31 bits
+_LONGEST_ROW = 2**29  # so that a run's first column, found by multiplying, has 31 bits
 _MOST_RUNS = 256
 _SLOT_BYTES = 32 << 20  # for all the slots, unless the operands are larger
 _HELD_BYTES = 16 << 20  # of a, which L2 keeps while b streams through
 _REREADING_COST = 1.3
+_WHOLE_LOAD_INSTRUCTIONS = 12  # the wait for it
 
 
 class Runs(NamedTuple):
-    """A row of tiles is cut into a `number` of runs. The last may reach past the edge."""
+    """A row of tiles is cut into a `number` of runs. The last may be shorter."""
 
     number: int
     length: int
@@ -53,10 +53,17 @@ def is_light(problem: Problem) -> bool:
     return most_sums(problem) == _MOST_SUMS
 
 
-def runs(
-    problem: Problem, tile: tuple[int, int], at_once: int, slots: int = 1, turns: int = 1
-) -> Runs:
-    """The likely fastest for `at_once` blocks. A run fills `slots`, in `turns` tiles or more."""
+def instructions(problem: Problem) -> float:
+    """For each element. A thread loads four elements' share of a row at once."""
+    assert problem.epilogue is not None
+    loads = sum(x.walk[-1][1] for x in problem.epilogue.operands if not x.is_scalar)
+    return (
+        problem.epilogue.cost + loads / 4 + _WHOLE_LOAD_INSTRUCTIONS * problem.epilogue.whole_loads
+    )
+
+
+def runs(problem: Problem, tile: tuple[int, int], at_once: int, slots: int = 1) -> Runs:
+    """The likely fastest for `at_once` blocks. A run fills `slots`."""
     height, width = tile
     rows, columns = (
         problem.batch_size * ceil_div(problem.m.size, height),
@@ -70,15 +77,15 @@ def runs(
         return waves * (option.length + 1) * (_REREADING_COST if held > _HELD_BYTES else 1)
 
     fitting = max(_SLOT_BYTES, problem.bytes) // (slots * problem.buffer_bytes("c"))
-    counts = range(1, max(1, min(columns // turns, fitting, _MOST_RUNS)) + 1)
-    return min((Runs(x, max(turns, ceil_div(columns, x))) for x in counts), key=cost)
+    counts = range(1, max(1, min(columns, fitting, _MOST_RUNS)) + 1)
+    lengths = dict.fromkeys(ceil_div(columns, x) for x in counts)
+    return min((Runs(ceil_div(columns, x), x) for x in lengths), key=cost)
 
 
-def config(problem: Problem, walked_columns: int, turns: int) -> Fields:
+def config(problem: Problem, tile_columns: int, held_tiles: int) -> Fields:
     """As ffi/kernels/loops/reducing.cuh asks."""
     return {
         "Terms": "jax_gemm::Terms",
-        "kTurns": turns,
-        "kStretch": STRETCH if is_light(problem) else 8,
-        "kRaggedEdge": walked_columns != problem.n.size,
+        "kHeldTiles": held_tiles,
+        "kRaggedEdge": problem.n.size % tile_columns > 0,
     }

@@ -45,9 +45,9 @@ class TileGrid(abc.ABC):
         """The warps among which a tile's columns are divided."""
 
     @property
-    def turns(self) -> int:
-        """The groups of warps that take a block's tiles in turn."""
-        return 1
+    def held_tiles(self) -> int:
+        """If not 0, a run loads its part of a only for so many tiles, and the stages keep it."""
+        return 0
 
     @functools.cached_property
     def runs(self) -> reducing.Runs:
@@ -55,17 +55,16 @@ class TileGrid(abc.ABC):
         problem, tile = self.problem, (self.tile_m * self.cluster_m, self.width * self.cluster_n)
         if not problem.reduces:
             return reducing.Runs(ceil_div(problem.n.size, tile[1]), 1)
-        slots = self.turns * self.column_warps
-        return reducing.runs(problem, tile, self.most_clusters, slots, self.turns)
+        return reducing.runs(problem, tile, self.most_clusters, self.column_warps)
 
     @property
     def slots(self) -> int:
-        return self.problem.reduces * self.runs.number * self.turns * self.column_warps
+        return self.problem.reduces * self.runs.number * self.column_warps
 
     def reducing_config(self) -> Fields:
         if not self.problem.reduces:
             return {}
-        return reducing.config(self.problem, math.prod(self.runs) * self.width, self.turns)
+        return reducing.config(self.problem, self.width, self.held_tiles)
 
     @property
     def width(self) -> int:
@@ -105,8 +104,13 @@ class TileGrid(abc.ABC):
         return self.problem.batch_size * self.matrix_tiles
 
     @property
+    def storing_waves(self) -> int:
+        """The runs that a block takes, each of which ends in a store."""
+        return ceil_div(self.cluster_tiles, self.clusters)
+
+    @property
     def waves(self) -> int:
-        return ceil_div(self.cluster_tiles, self.clusters) * self.runs.length
+        return self.storing_waves * self.runs.length
 
     @functools.cached_property
     def k_blocks(self) -> int:

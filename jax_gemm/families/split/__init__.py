@@ -53,11 +53,12 @@ def work(problem: Problem, device: Device) -> list[Work]:
     staged, repacks = _stage(problem)
     cut, product = _route_work(staged, device, slow=False)
     launches = [cut._replace(temporary_bytes=sum(scratch.scratch_bytes(staged))), product]
-    if problem.a.ranges_widely or problem.b.ranges_widely:
-        launches += (
-            simt.work(staged, device) if problem.reduces else _route_work(staged, device, slow=True)
-        )
-    launches += () if problem.reduces else estimates.epilogue(problem)  # its tiling counts that
+    ranges_widely = problem.a.ranges_widely or problem.b.ranges_widely
+    if not problem.reduces:
+        launches += _route_work(staged, device, slow=True) if ranges_widely else ()
+        launches += estimates.epilogue(problem)
+    elif ranges_widely or not problem.highest:  # beside TF32, refused data would cost too much
+        launches += simt.work(staged, device)
     return [*estimates.copies(staged, repacks), *launches]
 
 
@@ -111,8 +112,8 @@ def plan(problem: Problem, device: Device, widths: Widths) -> Plan:
 def _ieee_rows(problem: Problem, device: Device, slots: int) -> Launch:
     tile = simt.plain_tile(problem, device)
     launch = simt.reducing_launch(problem, device, tile, "split/ieee_rows.cuh", slots)
-    verdicts = Pointer(problem.signature.scratch)
-    return dataclasses.replace(launch, arguments=(*launch.arguments, verdicts))
+    verdicts = Pointer(problem.signature.scratch), Words(scratch.strip_counts(problem))
+    return dataclasses.replace(launch, arguments=(*launch.arguments, *verdicts))
 
 
 def _ieee(problem: Problem, device: Device) -> Launch:

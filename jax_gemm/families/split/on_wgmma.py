@@ -3,11 +3,11 @@
 import functools
 from typing import NamedTuple
 
-from jax_gemm.families.parts import reducing
 from jax_gemm.families.parts.source import Fields, kernel_source
 from jax_gemm.families.split import product, scratch
 from jax_gemm.families.wgmma_loop import loop
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
+from jax_gemm.families.wgmma_loop.reducing_tiling import ReducingTiling
 from jax_gemm.families.wgmma_loop.tiling import Tiling
 from jax_gemm.model.device import Device
 from jax_gemm.model.plan import Launch
@@ -22,8 +22,12 @@ class Width(NamedTuple):
     cluster_n: int
 
 
+def _kind(problem: Problem) -> type[Tiling]:
+    return ReducingTiling if problem.reduces else Tiling
+
+
 def tiling_of(problem: Problem, device: Device, width: Width, slow: bool) -> Tiling:
-    return Tiling(
+    return _kind(problem)(
         product.of_one_part(problem, slow),
         device,
         True,
@@ -39,11 +43,10 @@ def ranked(problem: Problem, device: Device, slow: bool) -> list[Width]:
     # With several parts a thread holds several sums an element. Mirroring is slow to compile.
     has_parts = scratch.part_count(problem, slow) > 1
     widest = 128 if has_parts or problem.epilogue else 192 if problem.gram else 256
-    if problem.reduces and reducing.most_sums(problem) < widest:  # a thread has a sum a column
-        widest = BOX_SIDE
-    clusters = tiling_of(problem, device, Width(BOX_SIDE, 1, 1), slow).cluster_shapes
+    widest, clusters = (256 if problem.reduces else widest), _kind(problem).cluster_shapes
     widths = (Width(x, *cluster) for x in range(widest, 0, -BOX_SIDE) for cluster in clusters)
     options = {width: tiling_of(problem, device, width, slow) for width in widths}
+    options = {width: x for width, x in options.items() if not problem.reduces or x.is_legal}
     # Careful tiles are slow, so only for one wave, or where wider ones would be half empty.
     careful = [
         width
@@ -66,7 +69,7 @@ def _is_careful(tiling: Tiling) -> bool:
 
 def loads(tiling: Tiling) -> dict[str, float]:
     cycles = "careful cycles" if _is_careful(tiling) else "cycles"
-    return {cycles: tiling.cycles, "columns": tiling.waves * tiling.tile_n}
+    return {cycles: tiling.cycles, "columns": tiling.storing_waves * tiling.tile_n}
 
 
 def launch(problem: Problem, tiling: Tiling, slow: bool) -> Launch:

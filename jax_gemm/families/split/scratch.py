@@ -203,18 +203,21 @@ def part_dtype(slow: bool) -> str:
 
 
 def strip_counts(problem: Problem) -> tuple[int, ...]:
-    """As StripCounts has them."""
+    """As StripCounts has them. If rows are reduced, each row of strips counts as one."""
     rows, columns = map(ceil_div, (x.lines for x in operands_of(problem)), _STRIP)
+    columns = 1 if problem.reduces else columns
     return rows, columns, CHUNK_BYTES + round_up(problem.batch_size * rows * columns, CHUNK_BYTES)
+
+
+def _strips(problem: Problem) -> int:
+    return problem.batch_size * math.prod(strip_counts(problem)[:2])
 
 
 def scratch_bytes(problem: Problem) -> tuple[int, ...]:
     a, b = operands_of(problem)
-    rows, columns, choices_at = strip_counts(problem)
-    strips = problem.batch_size * rows * columns
-    verdicts = CHUNK_BYTES + (0 if problem.reduces else strips)
+    verdicts = CHUNK_BYTES + _strips(problem)
     if problem.batch_invariant:  # two bits for each element
-        verdicts = choices_at + strips * math.prod(_STRIP) // 4
+        verdicts = strip_counts(problem)[2] + _strips(problem) * math.prod(_STRIP) // 4
     return (verdicts, *a.scratch_bytes, *(() if problem.gram else b.scratch_bytes))
 
 
@@ -234,6 +237,7 @@ def cut(problem: Problem, device: Device, slow: bool) -> Launch:
         "kParts": part_count(problem, slow),
         "kSlow": slow,
         "kGram": problem.gram,
+        "kReduces": problem.reduces,
         "kBatchInvariant": problem.batch_invariant,
         "kThreads": _THREADS,
         "kResidentBlocks": _RESIDENT_BLOCKS,
@@ -250,6 +254,7 @@ def cut(problem: Problem, device: Device, slow: bool) -> Launch:
             *operands[0].cut_arguments(shares[0], blocks[0]),
             *operands[1].cut_arguments(shares[1], blocks[1]),
             Pointer(problem.signature.scratch),
+            Words((_strips(problem),)),
         ),
         blocks=min(sum(blocks), resident) if slow else sum(blocks),
         threads=_THREADS,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_gemm.families.wgmma_loop import layout
+from jax_gemm.families.wgmma_loop.reducing_tiling import ReducingTiling
 from jax_gemm.families.wgmma_loop.tiling import Tiles, Tiling
 from jax_gemm.families.wgmma_loop.widening_tiling import WideningTiling
 from jax_gemm.model.device import Device
@@ -15,6 +16,8 @@ _ROUNDING = 1 + 1e-9  # by which a computed lower bound may be too high
 
 
 def _kind(problem: Problem) -> type[Tiling]:
+    if problem.reduces:
+        return ReducingTiling
     return WideningTiling if problem.widens_codes else Tiling
 
 

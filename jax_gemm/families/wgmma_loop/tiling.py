@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from jax_gemm.families.parts import reducing, tile_grid
+from jax_gemm.families.parts import tile_grid
 from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE, WARP_ROWS, TileGrid, soft_max
 from jax_gemm.families.wgmma_loop import layout, narrow
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
@@ -22,6 +22,7 @@ _BARRIER_BYTES = 16  # for each stage, and for the consumers' turns
 _SWIZZLE_PERIOD_BYTES = 8 * _LINE_BYTES
 _CONSUMER_WARPS = 8
 _MAX_STAGES = 8
+STEPS_A_BLOCK = 4
 
 # Rows, columns, and whether the consumers take alternate tiles. A thread holds at most 192 sums.
 TILES = (
@@ -101,6 +102,7 @@ class Tiling(TileGrid):
     depth_bytes = _LINE_BYTES
     column_warps = 1
     tiles: ClassVar[tuple[tuple[int, int, bool], ...]] = TILES
+    cluster_shapes: ClassVar[Sequence[tuple[int, int]]] = CLUSTERS
 
     def __str__(self) -> str:
         turns = " in ping-pong" if self.ping_pong else ""
@@ -111,22 +113,19 @@ class Tiling(TileGrid):
         )
 
     @property
-    def cluster_shapes(self) -> Sequence[tuple[int, int]]:
-        return [x for x in CLUSTERS if x[1] == 1] if self.problem.reduces else CLUSTERS
+    def steps(self) -> int:
+        """The instructions along k that a K block takes."""
+        return STEPS_A_BLOCK
 
     @property
-    def turns(self) -> int:
-        return 1 + self.ping_pong
+    def lead(self) -> int:
+        """The K blocks by which one consumer runs ahead of the other in a tile that they share."""
+        return 0
 
     @property
     def is_legal(self) -> bool:
         problem = self.problem
         sums = self.tile_m * self.tile_n // (128 if self.ping_pong else 256)
-        if problem.reduces:
-            # The compiler would not unroll two slabs, and so would keep their sums in memory.
-            is_one_slab = sums == self.tile_n // 2
-            most = min(self._most_sums, reducing.most_sums(problem) - 32 * self.ping_pong)
-            return is_one_slab and sums <= max(most, 32) and self.width % reducing.STRETCH == 0
         line = _LINE_BYTES // min(STORED[dtype].bytes for dtype in problem.result_dtypes)
         # The copy engine stores whole lines, which must not reach into the next tile.
         if self.aligned_result and self.width < line:
@@ -163,8 +162,7 @@ class Tiling(TileGrid):
             return 64
         loads = [operand for operand in epilogue.operands if not operand.is_scalar]
         is_light = len(loads) <= 1 and not any(x.is_whole for x in loads) and epilogue.cost <= 16
-        is_plain = self.aligned_result and not (problem.grouping or problem.reduces)
-        is_plain &= len(epilogue.results) <= 2
+        is_plain = self.aligned_result and not problem.grouping and len(epilogue.results) <= 2
         return 192 if is_light and is_plain else 128
 
     @property
@@ -195,13 +193,11 @@ class Tiling(TileGrid):
     @property
     def stores_boxes(self) -> bool:
         """Whether the copy engine stores the results."""
-        return self.aligned_result and not self.problem.reduces
+        return self.aligned_result
 
     @property
     def _store_bytes(self) -> int:
         """The scratch that a warp's stores need."""
-        if self.problem.reduces:
-            return reducing.WARP_BYTES
         unaligned = 8 * (512 + max(16, 8 * self.problem.element_bytes("c")))
         return 2 * WARP_ROWS * _LINE_BYTES if self.aligned_result else unaligned
 
@@ -235,8 +231,6 @@ class Tiling(TileGrid):
     @property
     def least_cycles(self) -> float:
         """For a tiling with no clusters: a lower bound on `cycles` for all of its `_options`."""
-        if self.problem.reduces:  # a cluster would change its runs
-            return 0
         a, b = _line_layouts(self.problem)
         rows, columns = a.fetched(self.tile_m), b.fetched(self.tile_n)
         # At best a cluster shares the larger operand, and keeps twice as many blocks loading.
@@ -266,7 +260,7 @@ class Tiling(TileGrid):
         boxed_n, k_block = round_up(self.tile_n, BOX_SIDE), self._k_block_cycles(lines)
         # An unaligned row takes as long to store whatever its length.
         epilogue = self.tile_m * (0.055 * boxed_n if self.aligned_result else 27)
-        epilogue *= 3 if self.problem.gram else not self.problem.reduces
+        epilogue *= 3 if self.problem.gram else 1
         # Ping-pong hides most of each epilogue but the last.
         each_tile, once = (0.25 * epilogue, epilogue) if self.ping_pong else (epilogue, 0)
         if fused := self.problem.epilogue:
@@ -285,10 +279,12 @@ class Tiling(TileGrid):
         elif self.parts == 1 and self.tile_m * self.tile_n <= 128 * 128:
             # Small tiles load more for each product, and that power comes out of the clock rate.
             computing += 0.05 * max(0, computing - COOL_CYCLES)
-        busy_blocks = block_tiles * self.runs.length / waves
-        rate = min(_MEMORY_BYTES_PER_CYCLE, _BLOCK_BYTES_PER_CYCLE * busy_blocks)
-        moving = self.problem.bytes / rate + 0.3 * waves * self.k_blocks * lines
+        moving = self._moving_cycles(block_tiles / waves) + 0.3 * waves * self.k_blocks * lines
         return soft_max(computing, moving, power=6) + self._adding_cycles
+
+    def _moving_cycles(self, busy_blocks: float) -> float:
+        rate = min(_MEMORY_BYTES_PER_CYCLE, _BLOCK_BYTES_PER_CYCLE * busy_blocks)
+        return self.problem.bytes / rate
 
     @property
     def _adding_cycles(self) -> float:

@@ -1,7 +1,6 @@
 """The tilings of the Hopper main loop for a b that is widened, which it computes transposed."""
 
 import math
-from collections.abc import Sequence
 
 from jax_gemm.families.parts import widening
 from jax_gemm.families.parts.tile_grid import STAGED_BYTES
@@ -23,10 +22,7 @@ _UNHIDDEN_MULTIPLYING = 1.07
 class WideningTiling(Tiling):
     depth_bytes = 256  # so that lines of codes along k are not too short
     tiles = TILES
-
-    @property
-    def cluster_shapes(self) -> Sequence[tuple[int, int]]:
-        return [(1, 1)]
+    cluster_shapes = ((1, 1),)
 
     @property
     def is_legal(self) -> bool:

@@ -27,6 +27,7 @@ from jax_gemm.rewriting.translation import TooDeepError, body_of_call, is_transl
 from jax_gemm.routing.request import Request
 
 _MOST_EQUATIONS = 128
+_LEAST_PRODUCT = 2**18  # elements. Storing fewer takes XLA less time than a launch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,8 +47,7 @@ class _Reduced(Shortcut):
 
 
 def recognise_reductions(graph: Graph, request: Request) -> None:
-    """Their costs are not fitted to timings, so only a named implementation gets these kernels."""
-    for var, own in [(x.outvars[0], y) for x in graph.ordered() if (y := _named_request(x))]:
+    for var, own in [(x.outvars[0], y) for x in graph.ordered() if (y := _request_of(x))]:
         if eqn := graph.producer(var):  # or else it has become a second product
             try:
                 _recognise(graph, eqn, own, request)
@@ -55,14 +55,16 @@ def recognise_reductions(graph: Graph, request: Request) -> None:
                 continue
 
 
-def _named_request(eqn: Eqn) -> Request | None:
+def _request_of(eqn: Eqn) -> Request | None:
     """The request of a product that may be reduced, even one that was taken for a Gram product."""
     product = fast.eqn if isinstance(fast := eqn.params.get("fast"), AsGram) else eqn
     request = product.params["request"] if product.primitive is product_p else None
-    if not (request and request.name and request.regroups):
+    if not (request and request.regroups):
         return None
     avals = [aval_of(x) for x in (*eqn.invars, *eqn.outvars)]
-    return request if _compat.is_plain(avals) and all(x.size for x in avals) else None
+    if not (_compat.is_plain(avals) and all(x.size for x in avals)):
+        return None
+    return request if request.name or avals[-1].size >= _LEAST_PRODUCT else None
 
 
 def _recognise(graph: Graph, product: Eqn, own: Request, request: Request) -> None:

@@ -19,6 +19,7 @@ _TERM_TYPES = {
     **dict.fromkeys(HALF_FLOATS, "float32"),
     **dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), "int32"),
 }
+_POWERS_OF_TWO = {2.0**x for x in range(-126, 127)}
 
 
 class Term(NamedTuple):
@@ -74,6 +75,14 @@ class RowFormula(Translation):
             return super()._translated(atom, places, scope)
         before = tuple(places[at] for at in np.argsort(eqn.params["permutation"]))
         return self._value(eqn.invars[0], before, scope)
+
+    def _applied(self, eqn: Eqn, dtype: str, inputs: list[int]) -> int:
+        """A division by a power of two becomes a product, which can fuse with a sum."""
+        last = [*self._steps][inputs[-1]]
+        is_by_constant = eqn.primitive is lax.div_p and last.operation == "constant"
+        if is_by_constant and dtype == "float32" and abs(last.value) in _POWERS_OF_TWO:
+            return self._step("mul", dtype, inputs[0], self._constant(1 / last.value, dtype))
+        return super()._applied(eqn, dtype, inputs)
 
     def _constant(self, value: Any, dtype: str) -> int:
         if kind_of(dtype) == "i" and float(value) != int(value):  # a step holds a float64

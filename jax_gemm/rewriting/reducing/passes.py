@@ -170,7 +170,8 @@ class Passes:
             if during not in found:
                 formula = self._formulas[during]
                 arrays = [*map(value_of, during.rows.operands), *formula.operands(value_of)]
-                results = fused_product(during.rows.factors, formula.epilogue, arrays)
+                factors = during.rows.factors._replace(passes=len(self._formulas))
+                results = fused_product(factors, formula.epilogue, arrays)
                 found[during] = dict(zip(self._terms[during], results, strict=True))
             return found[during]
 
