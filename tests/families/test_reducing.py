@@ -165,15 +165,16 @@ def test_long_runs_of_each_depth(implementation, dtype, k):
 def test_exponentials_over_their_whole_range(implementation, dtype):
     exponents = np.float32([-np.inf, -200, *np.linspace(-100, 85, 60), 0, 89, np.inf, np.nan])
 
-    def function(x, y, exponents):
-        return jnp.exp(scores(x, y) + exponents[:, None]).max(1)
+    scales = np.where(exponents < 0, 2.0**60, 1)  # so that no later pass can flush a result
+
+    def function(x, y):
+        return (jnp.exp(scores(x, y) + exponents[:, None]) * np.float32(scales[:, None])).max(1)
 
     ours = jax_gemm.accelerate(function, implementation=implementation)
-    operands = np.zeros((len(exponents), 8), dtype), np.ones((40, 8), dtype), exponents
+    operands = np.zeros((len(exponents), 8), dtype), np.ones((40, 8), dtype)
     assert passes(ours, *operands) == 1
-    actual = np.asarray(jax.jit(ours)(*operands))
-    with np.errstate(over="ignore"):
-        expected = np.exp(exponents.astype("float64")).astype("float32")
+    actual = np.asarray(jax.jit(ours)(*operands)) / scales
+    expected = np.where(exponents > 88.8, np.inf, np.exp(exponents.astype("float64")))
     bound = (6 + 1.25 * np.nan_to_num(abs(exponents), posinf=0)) * 2**-24
     assert np.isclose(actual, expected, rtol=bound, atol=2**-149, equal_nan=True).all()
 
