@@ -289,6 +289,15 @@ def is_constant(value: Any) -> bool:
     return not isinstance(value, jax.Array) and type(jax.typeof(value)) is jax.core.ShapedArray
 
 
+def is_bare_call(call: Any) -> bool:
+    """Whether a `jit` has no effects, and asks for no sharding or layout."""
+    shardings, layouts = (
+        (*call.params[f"in_{x}"], *call.params[f"out_{x}"]) for x in ("shardings", "layouts")
+    )
+    is_free = all(x is UNSPECIFIED for x in shardings) and all(x is None for x in layouts)
+    return is_free and not call.effects
+
+
 def is_jitted(function: Any) -> bool:
     return type(function) is _JITTED
 

@@ -21,6 +21,14 @@ def free_variables(eqns: Sequence[Eqn]) -> list[Any]:
     return list(dict.fromkeys(x for eqn in eqns for x in variables(eqn.invars) if x not in made))
 
 
+def can_be_inlined(body: core.Jaxpr) -> bool:
+    """Whether it has no constants, and makes each of its results once."""
+    made = {var for eqn in body.eqns for var in eqn.outvars}
+    return not body.constvars and len(made.intersection(variables(body.outvars))) == len(
+        body.outvars
+    )
+
+
 class Graph:
     def __init__(self, like: core.Jaxpr, eqns: Iterable[Eqn], outvars: Any = None) -> None:
         self.like = like
@@ -69,7 +77,7 @@ class Graph:
             self._returned[new] += self._returned.pop(old)
 
     def inline(self, call: Eqn, body: core.Jaxpr) -> None:
-        """Puts the equations of a call in its place. Each result must be made by one of them."""
+        """Puts the equations of a call in its place, if its body `can_be_inlined`."""
         names: dict[Any, Any] = dict(
             zip((*body.invars, *body.outvars), (*call.invars, *call.outvars), strict=True)
         )

@@ -15,6 +15,7 @@ from jax_gemm.rewriting.block_scaled import SCALED_PRODUCTS, with_block_scales_f
 from jax_gemm.rewriting.calls import Constants, constants_inside, constants_of
 from jax_gemm.rewriting.graph import Graph
 from jax_gemm.rewriting.reducing.finding import recognise_reductions
+from jax_gemm.rewriting.reducing.opening import with_makers_opened
 from jax_gemm.rewriting.sinking import with_parts_passed
 from jax_gemm.rewriting.widening import may_widen, with_operands_marked
 from jax_gemm.routing.request import Request
@@ -60,6 +61,7 @@ def rewritten(jaxpr: Any, settings: Settings) -> Any:
 
 
 def _rewritten(jaxpr: core.Jaxpr, settings: Settings) -> core.Jaxpr:
+    jaxpr = with_makers_opened(jaxpr, settings.request) if settings.regroups else jaxpr
     may_pass_parts = settings.regroups and settings.request.regroups and may_widen(jaxpr)
     eqns = with_parts_passed(jaxpr, settings.constants) if may_pass_parts else jaxpr.eqns
     eqns, outvars = [_with_nested_rewritten(eqn, settings) for eqn in eqns], jaxpr.outvars

@@ -3,10 +3,9 @@
 from typing import Any
 
 from jax import lax
-from jax.extend import core
 
 from jax_gemm.ops.product_primitive import product_p
-from jax_gemm.rewriting.graph import Eqn, Graph
+from jax_gemm.rewriting.graph import Eqn, Graph, can_be_inlined
 from jax_gemm.rewriting.patterns import aval_of, origin_of
 
 
@@ -15,9 +14,7 @@ def _body_of_take(eqn: Eqn | None) -> Any:
     if eqn is None or eqn.primitive.name != "jit" or eqn.params["name"] != "_take":
         return None
     body = eqn.params["jaxpr"].jaxpr
-    made = {var for each in body.eqns for var in each.outvars}
-    results = {x for x in body.outvars if isinstance(x, core.Var)}
-    is_plain = not body.constvars and len(results & made) == len(body.outvars)
+    is_plain = can_be_inlined(body)
     moves = (x for x in body.eqns if x.primitive in (lax.gather_p, lax.scatter_add_p))
     return body if is_plain and any(aval_of(x.invars[0]).ndim == 3 for x in moves) else None
 

@@ -119,6 +119,29 @@ def test_a_function_of_two_points():
     check_reduced(lambda x, y: for_each_pair(of_two_points, x, y).mean(0), (X, Y))
 
 
+@pytest.mark.parametrize(
+    "cdist",
+    [
+        jax.jit(distances),
+        jax.jit(lambda x, y: jnp.sqrt(jax.jit(distances)(x, y))),
+        functools.partial(for_each_pair, jax.jit(of_two_points)),
+    ],
+    ids=["jit", "nested", "of two points"],
+)
+def test_a_product_that_a_jit_returns(cdist):
+    check_reduced(lambda x, y: (cdist(x, y).min(1), cdist(y, x) @ ROWS), (X, Y), count=2)
+
+
+def test_a_jit_stays_whole_if_more_than_a_reduction_would_change():
+    def calls(function):
+        return str(jax.make_jaxpr(native(function))(X, Y)).count("name=distances")
+
+    placed = jax.jit(distances, out_shardings=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    assert calls(lambda x, y: jax.jit(distances)(x, y).min(1)) == 0
+    assert calls(lambda x, y: jax.lax.sort(jax.jit(distances)(x, y)).min(1)) == 1
+    assert calls(lambda x, y: placed(x, y).min(1)) == 1
+
+
 def test_a_product_whose_reduction_is_unused():
     assert_close_trees(jax.jit(native(lambda x, y: ((x @ y.T).sum(1), x)[1]))(X, Y), X)
 

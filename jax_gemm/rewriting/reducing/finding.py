@@ -1,8 +1,7 @@
 """Cuts out the piece of a program that lies between a product and its reductions."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,22 +11,26 @@ from jax.extend import core
 from jax_gemm import _compat
 from jax_gemm.lowering.loop_fusion import is_ours
 from jax_gemm.lowering.neighbours import holds_ours
-from jax_gemm.model.epilogue import MAX_WEIGHTED_SUMS
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.shortcut import Shortcut, Withdrawn
 from jax_gemm.rewriting.fusion import fuse
 from jax_gemm.rewriting.grams import AsGram
 from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, variables
-from jax_gemm.rewriting.patterns import aval_of, roles_of
+from jax_gemm.rewriting.patterns import aval_of
 from jax_gemm.rewriting.ragged import reroute_ragged
-from jax_gemm.rewriting.reducing.passes import REDUCTIONS, Passes
+from jax_gemm.rewriting.reducing.passes import Passes
 from jax_gemm.rewriting.reducing.rows import IrreducibleError
 from jax_gemm.rewriting.reducing.spelling import spelled
-from jax_gemm.rewriting.translation import TooDeepError, body_of_call, is_translatable
+from jax_gemm.rewriting.reducing.takers import (
+    MOST_EQUATIONS,
+    is_a_loop,
+    is_large,
+    is_worth_a_search,
+    reached,
+    takers_of,
+)
+from jax_gemm.rewriting.translation import TooDeepError
 from jax_gemm.routing.request import Request
-
-_MOST_EQUATIONS = 128
-_LEAST_PRODUCT = 2**18  # elements. Storing fewer takes XLA less time than a launch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,22 +62,20 @@ def _request_of(eqn: Eqn) -> Request | None:
     """The request of a product that may be reduced, even one that was taken for a Gram product."""
     product = fast.eqn if isinstance(fast := eqn.params.get("fast"), AsGram) else eqn
     request = product.params["request"] if product.primitive is product_p else None
-    if not (request and request.regroups):
+    if not (request and is_worth_a_search(eqn.outvars[0], request)):
         return None
     avals = [aval_of(x) for x in (*eqn.invars, *eqn.outvars)]
-    if not (_compat.is_plain(avals) and all(x.size for x in avals)):
-        return None
-    return request if request.name or avals[-1].size >= _LEAST_PRODUCT else None
+    return request if _compat.is_plain(avals) and all(x.size for x in avals) else None
 
 
 def _recognise(graph: Graph, product: Eqn, own: Request, request: Request) -> None:
     size = aval_of(product.outvars[0]).size
-    takers = _takers(graph, product, size)
+    takers = takers_of(graph, product, size)
     last = max(map(graph.place.__getitem__, takers))
-    later = _reached([product], lambda x: (y for y in _users(graph, x) if graph.place[y] <= last))
-    between = _reached(takers, lambda x: (y for y in map(graph.producer, x.invars) if y in later))
+    later = reached([product], lambda x: (y for y in _users(graph, x) if graph.place[y] <= last))
+    between = reached(takers, lambda x: (y for y in map(graph.producer, x.invars) if y in later))
     plain = graph.ordered({*between, *_makers(graph, takers - {product}, size, between)})
-    if len(plain) > _MOST_EQUATIONS or any(map(_compat.has_side_effects, later)):
+    if len(plain) > MOST_EQUATIONS or any(map(_compat.has_side_effects, later)):
         raise IrreducibleError
 
     def is_wanted(var: Any) -> bool:
@@ -105,68 +106,17 @@ def _users(graph: Graph, eqn: Eqn) -> list[Eqn]:
     return [user for var in eqn.outvars for user in graph.users(var)]
 
 
-def _reached(starts: Iterable[Eqn], steps: Callable[[Eqn], Iterable[Any]]) -> set[Eqn]:
-    reached, waiting = set(starts), list(starts)
-    while waiting:
-        new = set(steps(waiting.pop())) - reached
-        reached |= new
-        waiting += new
-    return reached
-
-
-def _is_large(atom: Any, size: int) -> bool:
-    return _compat.is_plain([atom.aval]) and atom.aval.size >= size
-
-
-def _is_a_loop(eqn: Eqn) -> bool:
-    is_call = body_of_call(eqn) is not None
-    return (
-        is_call
-        or eqn.primitive in (lax.transpose_p, lax.iota_p)
-        or is_translatable(eqn, on_words=True)
-    )
-
-
-def _has_few_columns(eqn: Eqn) -> bool:
-    """Whether it is a product, with an operand that is narrow enough to be the weights of sums."""
-    if eqn.primitive is not product_p:
-        return False
-    kept = (roles_of(eqn, side).sizes(aval_of(x))[1] for side, x in enumerate(eqn.invars))
-    return (
-        _compat.is_plain([*map(aval_of, eqn.invars)])
-        and min(map(math.prod, kept)) <= MAX_WEIGHTED_SUMS
-    )
-
-
-def _takers(graph: Graph, product: Eqn, size: int) -> set[Eqn]:
-    """The product, and the equations that take it or a value as large that comes from it."""
-
-    def users_of_large(eqn: Eqn) -> list[Eqn]:
-        large = [x for x in eqn.outvars if _is_large(x, size)]
-        shrinks = (
-            eqn.primitive.name in REDUCTIONS
-            or eqn.primitive is lax.gather_p
-            or _has_few_columns(eqn)
-        )
-        may_take = eqn is product or _is_a_loop(eqn) or (shrinks and not large)
-        if not may_take or any(map(graph.is_returned, large)):
-            raise IrreducibleError
-        return [user for var in large for user in graph.users(var)]
-
-    return _reached([product], users_of_large)
-
-
 def _makers(graph: Graph, takers: set[Eqn], size: int, between: set[Eqn]) -> set[Eqn]:
     """The loops that make the takers' other large operands, such as masks."""
 
     def makers_of(eqn: Eqn) -> list[Eqn]:
-        found = (graph.producer(x) for x in variables(eqn.invars) if _is_large(x, size))
+        found = (graph.producer(x) for x in variables(eqn.invars) if is_large(x, size))
         makers = [x for x in found if x is not None and x not in between]
         if any(is_ours(x) or any(map(holds_ours, core.jaxprs_in_params(x.params))) for x in makers):
             raise IrreducibleError  # that product would be stored, where a gate would take it
-        return [x for x in makers if _is_a_loop(x) and not _compat.has_side_effects(x)]
+        return [x for x in makers if is_a_loop(x) and not _compat.has_side_effects(x)]
 
-    return _reached(takers, makers_of)
+    return reached(takers, makers_of)
 
 
 def _picks_from_each_row(graph: Graph, eqn: Eqn) -> bool:
