@@ -40,7 +40,7 @@ def furthest_both_ways(x, y):
 
 def totals(x, y):
     s = scores(x, y)
-    return s.sum(-1), s.max(), (s > 1).sum(-1)
+    return s.sum(-1), s.max(), jnp.count_nonzero(s > 1, -1)
 
 
 def cross_entropy(x, y):

@@ -93,6 +93,8 @@ def _is_on_words(eqn: Eqn) -> bool:
     first, *_, out = dtypes = [x.aval.dtype.name for x in (*eqn.invars, *eqn.outvars)]  # type: ignore[attr-defined]
     if name == "convert":
         return out in SIGNED_WORDS and kind_of(first) in "bi"
+    if first == "bool" and name in ("eq", "ne"):
+        return True
     is_binary = len(eqn.invars) == 2 + (name == "select") and (name != "select" or first == "bool")
     return name in ON_SIGNED_WORDS and is_binary and dtypes[-3] == dtypes[-2] in SIGNED_WORDS
 

@@ -65,6 +65,7 @@ SPELLINGS = {
     "no diagonal": lambda s: jnp.where(jnp.eye(21, 37, dtype=bool), jnp.inf, s).argmin(1),
     "one hot": lambda s: (jax.nn.one_hot(LABELS, 37) * s).sum(1),
     "any and all": lambda s: ((s > 9).any(1), (s > -9).all(1)),
+    "count": lambda s: jnp.count_nonzero(s > 1, 1),
     "by a vector": lambda s: jnp.exp(s / 9) @ COLUMNS,
     "a vector by it": lambda s: ROWS @ jnp.exp(s / 9),
     "columns by it": lambda s: WHOLE[:, :4].T @ jnp.exp(s / 9),
