@@ -39,10 +39,14 @@ def _operand_types(program: Program) -> Any:
     return jax.eval_shape(functools.partial(_operands, program), pool(program.dtype))
 
 
+def _ours(program: Program) -> Any:
+    function = program.by_our_api or program.function
+    return accelerate(function, implementation=program.implementation)
+
+
 def implementations_in(program: Program) -> str:
-    ours = accelerate(program.function, implementation=program.implementation)
     with jax.enable_x64(True):
-        report = explain(ours)(*_operand_types(program))
+        report = explain(_ours(program))(*_operand_types(program))
     return ", ".join(dict.fromkeys(product.implementation for product in report.products))
 
 
@@ -57,9 +61,9 @@ def _compiled_error_ratio(program: Program) -> Any:
 
 
 def prepare_program(program: Program) -> PreparedProgram:
-    ours = accelerate(program.function, implementation=program.implementation)
     with jax.enable_x64(True):
-        lowered = [jax.jit(f).lower(*_operand_types(program)) for f in (ours, program.function)]
+        functions = _ours(program), program.function
+        lowered = [jax.jit(f).lower(*_operand_types(program)) for f in functions]
         make_operands = jax.jit(functools.partial(_operands, program))
         make_operands.lower(pool(program.dtype)).compile()
         with timing.TUNING:

@@ -38,6 +38,7 @@ class Program:
     exact_rows: Callable[..., jax.Array] | None = None
     operations: Callable[..., int] | None = None  # of the sizes, where a rate is wanted
     rivals: tuple[Rival, ...] = ()
+    by_our_api: Callable[..., Any] | None = None  # which then runs on our side, not `function`
     beside_xla = True
 
     def shrunk(self) -> "Program":

@@ -1,6 +1,5 @@
 """Programs that compute a huge product only to reduce it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_gemm.bench.context import indices
-from jax_gemm.bench.programs import Program, Random, Rival
+from jax_gemm.bench.programs import Program, Random
 from jax_gemm.cross_entropy import linear_cross_entropy
-from jax_gemm.runtime import timing
 
 
 def _distances(x: jax.Array, y: jax.Array, precision: str | None = None) -> jax.Array:
@@ -44,15 +42,8 @@ def _last_layer(random: Random, rows: int, words: int, width: int) -> Any:
     return random(rows, width, scale=1 / 32), random(width, words), indices(random, rows, words)
 
 
-@jax.jit
-@functools.partial(jax.value_and_grad, argnums=(0, 1))
 def _in_chunks(x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:
     return linear_cross_entropy(x, w, labels).mean()
-
-
-def _by_linear_cross_entropy(*operands: jax.Array) -> tuple[timing.Call, Any]:
-    call = functools.partial(_in_chunks, *operands)
-    return call, call()
 
 
 def _row(
@@ -62,13 +53,20 @@ def _row(
     operands: Callable[..., Any],
     sizes: tuple[int, int, int],
     tolerance: float,
-    *rivals: Rival,
+    by_our_api: Callable[..., Any] | None = None,
 ) -> Program:
     name, small = "{}, {}x{}x{}".format(kind, *sizes), (24, 40, 8)
-    return Program(name, dtype, function, operands, sizes, small, tolerance, rivals=rivals)
+    return Program(name, dtype, function, operands, sizes, small, tolerance, by_our_api=by_our_api)
 
 
 _LAST_LAYER = 16384, 128256, 2048
+_WITH_GRADIENTS = (
+    "bfloat16",
+    jax.value_and_grad(_cross_entropy, (0, 1)),
+    _last_layer,
+    _LAST_LAYER,
+    0.01,
+)
 
 REDUCED = [
     # TF32 settles a few near ties otherwise, and each of those gives quite another index.
@@ -84,13 +82,10 @@ REDUCED = [
         1e-4,
     ),
     _row("bf16 cross-entropy", "bfloat16", _cross_entropy, _last_layer, _LAST_LAYER, 1e-4),
+    _row("bf16 cross-entropy with gradients", *_WITH_GRADIENTS),
     _row(
-        "bf16 cross-entropy with gradients",
-        "bfloat16",
-        jax.value_and_grad(_cross_entropy, (0, 1)),
-        _last_layer,
-        _LAST_LAYER,
-        0.01,
-        Rival("linear_cross_entropy", _by_linear_cross_entropy),
+        "bf16 linear_cross_entropy with gradients",
+        *_WITH_GRADIENTS,
+        jax.value_and_grad(_in_chunks, (0, 1)),
     ),
 ]

@@ -59,6 +59,15 @@ def test_a_winner_is_obeyed_at_once_and_cited(file, later_is_faster):
     assert chosen(lambda a, b: jax_gemm.matmul(a, b, implementation="xla"), A, B) == ["xla"]
 
 
+def test_a_reduction_is_tuned(later_is_faster):
+    best = jax_gemm.accelerate(lambda a, b: (a @ b).argmax(1))
+    a, b = integers((512, 3), "float32"), integers((3, 512), "float32")
+    assert chosen(best, a, b) == ["xla"]
+    (product,) = jax_gemm.tune(best)(a, b).products
+    assert product.implementation == "host" and "row argmax" in product.details
+    np.testing.assert_array_equal(jax.jit(best)(a, b), exact(a, b).argmax(1))
+
+
 def test_a_gain_within_the_noise_changes_nothing(monkeypatch):
     monkeypatch.setattr(timing, "kernel_seconds", lambda calls, *_, **__: [1.005, 1][: len(calls)])
     assert jax_gemm.tune(jax_gemm.matmul)(A, B).products[0].implementation == "xla"
