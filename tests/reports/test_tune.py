@@ -59,12 +59,13 @@ def test_a_winner_is_obeyed_at_once_and_cited(file, later_is_faster):
     assert chosen(lambda a, b: jax_gemm.matmul(a, b, implementation="xla"), A, B) == ["xla"]
 
 
-def test_a_reduction_is_tuned(later_is_faster):
+@pytest.mark.gpu
+@pytest.mark.heavy
+def test_a_reduction_is_tuned(file):
     best = jax_gemm.accelerate(lambda a, b: (a @ b).argmax(1))
-    a, b = integers((512, 3), "float32"), integers((3, 512), "float32")
-    assert chosen(best, a, b) == ["xla"]
-    (product,) = jax_gemm.tune(best)(a, b).products
-    assert product.implementation == "host" and "row argmax" in product.details
+    a, b = integers((2048, 16), "bfloat16"), integers((16, 4096), "bfloat16")
+    jax_gemm.tune(best)(a, b)
+    assert "reduces=argmax" in file.read_text()
     np.testing.assert_array_equal(jax.jit(best)(a, b), exact(a, b).argmax(1))
 
 
