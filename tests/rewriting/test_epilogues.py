@@ -354,7 +354,12 @@ def test_a_training_step_stores_only_the_activation_and_its_input(target):
         (lambda x, w: jax.nn.gelu(x @ w), "bfloat16", (16384, 1024, 4096), "hopper"),
         (lambda x, w: jax.nn.gelu(x @ w), "bfloat16", (256, 1024, 256), "xla"),
         (lambda x, w: jax.nn.gelu(x @ w), "bfloat16", (4096, 16384, 4096), "xla"),
-        (lambda x, w: jax.nn.gelu(x @ w).sum(), "bfloat16", (16384, 1024, 4096), "xla"),
+        (
+            lambda x, w: jax.nn.gelu(x @ w).reshape(-1, 8).sum(1),
+            "bfloat16",
+            (16384, 1024, 4096),
+            "xla",
+        ),
         (lambda x, w: jax.nn.relu(x @ w + 1), "bfloat16", (16384, 1024, 4096), "xla"),
         (lambda x, w: jnp.sin(x @ w), "bfloat16", (16384, 1024, 4096), "xla"),
         (
