@@ -21,7 +21,7 @@ from jax_gemm.routing.request import checked_request
 State = TypeVar("State")
 
 _NAME = "linear_cross_entropy"
-_LOGITS_A_CHUNK = 2**27
+_LOGITS_A_CHUNK = 2**28
 _LEAST_CHUNK = 1024  # columns. With fewer, the gradient of x would be rewritten too often
 _MOST_LANES = 64
 _FLOAT16_HEADROOM = 2**8
@@ -64,7 +64,7 @@ def linear_cross_entropy(
         z_loss: This times the square of the logits' `logsumexp` is added.
         label_smoothing: The share of the target that is spread evenly over the vocabulary.
         ignored_label: Rows with this label have a loss of 0, and no gradient.
-        chunk_size: About how many columns are taken at a time. By default, 2^27 logits' worth.
+        chunk_size: About how many columns are taken at a time. By default, 2^28 logits' worth.
         precision, implementation: As for `matmul`.
 
     Examples:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from jax_gemm.families.family import Family
-from jax_gemm.families.parts import estimates, loop_product
+from jax_gemm.families.parts import estimates, loop_product, reducing
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.source import kernel_source
 from jax_gemm.families.parts.tile_grid import WARP_ROWS
@@ -20,6 +20,7 @@ from jax_gemm.model.plan import Launch, Plan, TensorMap
 from jax_gemm.model.problem import BUFFERS, Problem
 
 _FP8_RESULT_DOUBT = 1.25  # such an epilogue was timed to hide less well than its steps say
+_MANY_REDUCERS_DOUBT = 1.3
 _LONG_SUM = 1024  # beside which storing the product takes little time
 
 
@@ -54,6 +55,7 @@ def _plain_pace(problem: Problem) -> float | None:
     """Timings show where it keeps in step with XLA: on aligned floats that it reads in place."""
     if problem.reduces:
         is_as_plain = problem.dtype in HALF_FLOATS and problem.k_size >= _LONG_SUM
+        is_as_plain &= reducing.is_light(problem)
         return _plain_pace(dataclasses.replace(problem, epilogue=None)) if is_as_plain else None
     staged, repacks = layout.stage(problem)
     few, many = sorted((staged.m.size, staged.n.size))
@@ -101,6 +103,8 @@ def _main_work(staged: Problem, tiling: Tiling) -> Work:
         "odd written bytes": is_odd * staged.buffer_bytes("c"),
         "odd rows": is_odd * waves * tiling.tile_m,
     }
+    if staged.reduces and not reducing.is_light(staged):
+        return Work("hopper", loads, doubt=_MANY_REDUCERS_DOUBT)
     return Work("hopper", loads, doubt=_FP8_RESULT_DOUBT if staged.stores_fp8 else 1)
 
 

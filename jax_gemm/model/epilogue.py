@@ -136,6 +136,10 @@ class Broadcast(NamedTuple):
     def is_whole(self) -> bool:
         return len(self.walk) == 1 and not self.is_scalar
 
+    def is_row_of(self, columns: int) -> bool:
+        """Whether it is the same for each row of so many columns."""
+        return self.walk[1:] == ((columns, 1),) and not self.walk[0][1]
+
 
 class Reducer(NamedTuple):
     members: int  # of its state, each as wide as a term

@@ -26,6 +26,13 @@ inline void copy_chunk_async(void* shared, const void* global) {
                : "memory");
 }
 
+// Through L1, and only the first `bytes`. Zeros fill the rest.
+inline void copy_chunk_start_async(void* shared, const void* global, u32 bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes)
+               : "memory");
+}
+
 // Starts copying one value. Those under four bytes have no asynchronous copy.
 template <class T>
 void copy_async(T* shared, const T* global) {

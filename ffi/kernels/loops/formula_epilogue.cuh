@@ -1,11 +1,11 @@
 // Has a store write each result of the epilogue, which is computed only as it is staged: the
 // largest tiles leave no registers for a second copy of the sums.
 //
-// Config: kBatchAxes, kEvenColumns, and what EpilogueBuffers and Geometry ask for.
+// Config: kEvenColumns, and what hold_operands asks for.
 #pragma once
 
 #include "common/epilogue.cuh"
-#include "loops/geometry.cuh"
+#include "loops/held_operands.cuh"
 
 namespace jax_gemm {
 
@@ -46,8 +46,11 @@ class SlabValues {
   };
 
   SlabValues(const EpilogueBuffers& buffers, const StridedResult& layout, const Tile& tile, int row,
-             const Shape::Sum* sums)
-      : buffers_(buffers), sums_(sums), first_column_(tile.column + lane_index() % 4 * 2) {
+             const Shape::Sum* sums, const u8* held = nullptr)
+      : buffers_(buffers),
+        sums_(sums),
+        held_(held),
+        first_column_(tile.column + lane_index() % 4 * 2) {
     columns_left_ = static_cast<int>(layout.columns) - first_column_;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -80,17 +83,22 @@ class SlabValues {
     const Stored* address = Own::kRow ? buffers_.template operand<kOperand>()
                                       : buffers_.template operand_at<kOperand>(row_offsets_[half]);
     address += Own::kColumnStride * first_column_;
+    constexpr bool kIsHeld = kHeldBytes<Config, kOperand> > 0, kChecks = kMayEnd && !kIsHeld;
+    if constexpr (kIsHeld) {
+      address = reinterpret_cast<const Stored*>(held_ + kHeldStart<Config, kOperand>) +
+                (Own::kRow ? lane_index() % 4 * 2 : lane_index() / 4 + 8 * half);
+    }
     address += Own::kColumnStride * column;
-    const bool is_inside = !kMayEnd || column < columns_left_;
+    const bool is_inside = !kChecks || column < columns_left_;
     const auto bits = [&](int step) -> Word {
-      if (kMayEnd && Own::kColumnStride && column + step >= columns_left_) return 0;
+      if (kChecks && Own::kColumnStride && column + step >= columns_left_) return 0;
       const Stored* own = address + step * Own::kColumnStride;
       if constexpr (sizeof(Stored) == 1) return *reinterpret_cast<const u8*>(own);
       if constexpr (sizeof(Stored) == 2) return *reinterpret_cast<const u16*>(own);
       if constexpr (sizeof(Stored) == 8) return *reinterpret_cast<const u64*>(own);
       return *reinterpret_cast<const u32*>(own);
     };
-    constexpr bool kIsWhole = Config::kEvenColumns || (Own::kRow && !kMayEnd);
+    constexpr bool kIsWhole = Config::kEvenColumns || (Own::kRow && !kChecks);
     constexpr bool kTogether = kIsWhole && Own::kColumnStride;
     if constexpr (kTogether && sizeof(Stored) == 2) {
       words[0] = is_inside ? *reinterpret_cast<const u32*>(address) : 0;
@@ -108,6 +116,7 @@ class SlabValues {
 
   const EpilogueBuffers& buffers_;
   const Shape::Sum* sums_;
+  const u8* held_;
   int first_column_, columns_left_;
   i64 row_offsets_[2];  // rows past the edge repeat the last
 };

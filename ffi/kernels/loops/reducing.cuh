@@ -58,37 +58,34 @@ class ReducingEpilogue {
   using Terms = typename Config::Terms;
   static constexpr int kColumnWarps = Shape::kTileWidth / Shape::kWidth;
   static constexpr int kStretch = 32;  // the columns that are computed together
-  static constexpr int kSectorBytes = 32;
+  static_assert(!Config::kHoldsOperands || Shape::kSlabs == 1);
 
  public:
   static constexpr bool kPreparesScratch = false;
-  static constexpr int kWarpBytes = kChunkBytes;  // it needs none
+  static constexpr int kWarpBytes = kChunkBytes + kHeldStart<Config, Config::kOperands>;
 
   ReducingEpilogue(const EpilogueBuffers& buffers, const StridedResult& layout,
                    const DenseGrid& grid)
       : buffers_(buffers), layout_(layout), grid_(grid) {}
 
-  // Asks for the operands that all rows share, while the tile is being multiplied.
-  void prepare(const Tile& tile, int, u8*) const {
-    for_each_number<Config::kOperands>([&]<int kOperand>(Number<kOperand>) {
-      using Own = Operand<kOperand>;
-      if constexpr (Own::kColumnStride && Own::kRow) {
-        const int across = lane_index() * kSectorBytes / sizeof(typename Own::Stored);
-        if (across < min(Shape::kWidth, int(layout_.columns) - tile.column)) {
-          const auto* sector = buffers_.template operand<kOperand>() + tile.column + across;
-          asm volatile("prefetch.global.L1 [%0];" ::"l"(sector));
-        }
-      }
-    });
+  void prepare(const Tile& tile, int row, u8* scratch) const {
+    if constexpr (Config::kHoldsOperands) {
+      __syncwarp();
+      hold_operands<Config>(buffers_, layout_, tile, row, scratch);
+    }
   }
 
   // A warp's slabs come in turn, and so their reducers take turns at the front.
-  __forceinline__ void store(const Tile& tile, int row, const Shape::SlabSums& sums, u8*) {
+  __forceinline__ void store(const Tile& tile, int row, const Shape::SlabSums& sums, u8* scratch) {
+    if constexpr (Config::kHoldsOperands) {
+      wait_for_async_copies();
+      __syncwarp();
+    }
     Reducers own[2] = {held_[0][0], held_[0][1]};
     if (!Config::kRaggedEdge || tile.column + Shape::kWidth <= int(layout_.columns)) {
-      take<false>(own, tile, row, sums);
+      take<false>(own, tile, row, sums, scratch);
     } else if (tile.column < int(layout_.columns)) {
-      take<true>(own, tile, row, sums);
+      take<true>(own, tile, row, sums, scratch);
     }
     if (tile.end == 0) hand_over(own, tile, row);
 #pragma unroll
@@ -103,8 +100,8 @@ class ReducingEpilogue {
   // A tile is first reduced alone, so that a long sum rounds less.
   template <bool kMayEnd>
   __forceinline__ void take(Reducers (&own)[2], const Tile& tile, int row,
-                            const Shape::SlabSums& sums) const {
-    const SlabValues<0> values(buffers_, layout_, tile, row, sums);
+                            const Shape::SlabSums& sums, const u8* scratch) const {
+    const SlabValues<0> values(buffers_, layout_, tile, row, sums, scratch);
     const int first = tile.column + lane_index() % 4 * 2;
     const int end = static_cast<int>(layout_.columns) - first;
     RowReducers<Config, kStretch / 4> of_tile[2];

@@ -1,6 +1,6 @@
 // What is found out about a line as it is cut: first its range, and once it is scaled, its tally.
 //
-// Config: kParts, kSlow, kBatchInvariant.
+// Config: kParts, kSlow, kBatchInvariant, kReduces.
 #pragma once
 
 #include "split/lines.cuh"
@@ -63,11 +63,16 @@ class Outline {
     } else if (kHighest && bits_ & kOneMagnitude && tally.significant <= 1) {
       line.needed = infinity;  // one entry, as in a permutation: the other line must keep every bit
     }
+    if constexpr (Config::kReduces) {  // a moderate scale can be applied whole, which is quicker
+      line.root *= line.root;
+      if (!(bits_ & kZero) && abs(exponent()) > kModerateExponent) line.exponent = kWildExponent;
+    }
     return line;
   }
 
  private:
   static constexpr u32 kExponent = 0x7f800000, kZero = 1, kOneMagnitude = 2, kBoosted = 4;
+  static constexpr int kModerateExponent = 56;
 
   static float power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }
 

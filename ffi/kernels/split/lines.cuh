@@ -14,6 +14,7 @@ constexpr float kSignificant = 0x1p5f;  // a scaled entry below this is faint
 
 constexpr int kWildExponent = 1000;
 
+// If the product's rows are reduced, `root` holds the square itself.
 struct alignas(16) Line {
   float root;    // the line is its parts times root^2, which may itself be out of range
   float needed;  // of the scaled |a| @ |b|, to outweigh what the parts lost of the least entries

@@ -87,8 +87,10 @@ struct LineKeeper {
     const int lane = lane_index();
 #pragma unroll
     for (int at = 0; at < kStripColumns / 2; ++at) {
-      const float root = rows[row_of(lane, at)].root * columns[column_of(lane, at)].root;
-      sums[at] = sums[at] * root * root;
+      const float of_row = rows[row_of(lane, at)].root,
+                  of_column = columns[column_of(lane, at)].root;
+      const float root = of_row * of_column;
+      sums[at] = Config::kReduces ? sums[at] * of_row * of_column : sums[at] * root * root;
     }
   }
 
@@ -159,11 +161,12 @@ struct SplitEpilogue : LineKeeper {
 // row of strips, and the SIMT kernel computes again the rows in which any failed.
 template <class Config>
 struct SplitReducing : LineKeeper {
+  static constexpr int kWarpBytes = LineKeeper::kWarpBytes + ReducingEpilogue<Config>::kWarpBytes;
   ReducingEpilogue<Config> reducing;
 
   void prepare(const Tile& tile, int row, u8* scratch) const {
     LineKeeper::prepare(tile, row, scratch);
-    reducing.prepare(tile, row, nullptr);
+    reducing.prepare(tile, row, scratch + LineKeeper::kWarpBytes);
   }
 
   __forceinline__ void store(const Tile& tile, int row, Geometry<Config>::SlabSums& sums,
@@ -173,7 +176,7 @@ struct SplitReducing : LineKeeper {
     for_each_number<kWidth / kStripColumns>([&]<int kStrip>(Number<kStrip>) JAX_GEMM_INLINED {
       unscale(rows, columns + kStrip * kStripColumns, sums + kStrip * kStripColumns / 2);
     });
-    reducing.store(tile, row, sums, scratch);
+    reducing.store(tile, row, sums, scratch + LineKeeper::kWarpBytes);
   }
 
  private:

@@ -40,12 +40,13 @@ def epilogue_config(problem: Problem) -> dict[str, int]:
         "kAddend": -1 if addend is None else addend,
         "kGated": problem.is_gated,
         "kReduces": problem.reduces,
+        "kHoldsOperands": False,
     }
 
 
 def _operand(problem: Problem, number: int, operand: Broadcast) -> str:
     walk = [] if operand.is_scalar else [(0, operand.walk[0][1]), *operand.walk[1:]]
-    is_row = walk == [(0, 0), (problem.n.size, 1)]
+    is_row = operand.is_row_of(problem.n.size)
     return f"""template <> struct Operand<{number}> {{
   using Stored = {STORED[operand.dtype].kernel_type};
   using Offset = {"u32" if problem.outputs < 2**32 else "u64"};

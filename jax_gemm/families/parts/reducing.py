@@ -8,7 +8,7 @@ from jax_gemm.model.elements import CHUNK_BYTES
 from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.problem import Problem
 
-WARP_BYTES = CHUNK_BYTES  # the scratch of ReducingEpilogue
+WARP_BYTES = CHUNK_BYTES  # the scratch of ReducingEpilogue, if it holds no operands
 _MOST_SUMS = 128
 _LIGHT_STATE_BYTES = 16
 _LONGEST_ROW = 2**29  # so that a run's first column, found by multiplying, has 31 bits

@@ -5,7 +5,7 @@ import functools
 
 from jax_gemm.families.mma_loop import loop
 from jax_gemm.families.mma_loop.tiling import DEPTHS, TILES, WARP_COLUMNS, Tiles, Tiling
-from jax_gemm.families.parts import arguments
+from jax_gemm.families.parts import arguments, reducing
 from jax_gemm.families.parts.source import Fields, kernel_source
 from jax_gemm.families.split import product, scratch
 from jax_gemm.model.device import Device
@@ -34,7 +34,7 @@ def tiling_of(problem: Problem, device: Device, tiles: Tiles, slow: bool) -> Til
         parts=parts,
         short_chains=parts > 1 or problem.k_size > _LONGEST_CHAIN,
         compensated=_is_careful(real, device) and not slow,
-        warp_bytes=product.warp_bytes(WARP_COLUMNS),
+        warp_bytes=product.warp_bytes(WARP_COLUMNS) + problem.reduces * reducing.WARP_BYTES,
     )
 
 

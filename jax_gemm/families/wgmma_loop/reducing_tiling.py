@@ -1,14 +1,16 @@
 """The tilings of the Hopper main loop for a product whose rows are reduced."""
 
 from jax_gemm.families.parts import reducing
-from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE, soft_max
+from jax_gemm.families.parts.source import Fields
+from jax_gemm.families.parts.tile_grid import LONG_EPILOGUE, WARP_ROWS, soft_max
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
 from jax_gemm.families.wgmma_loop.tiling import STEPS_A_BLOCK, Tiling
 from jax_gemm.model.integers import ceil_div
 
 _INSTRUCTIONS_PER_CYCLE = 110
 _UNSCALING = 4  # `split`'s instructions for each element, with its guard's
-_TILE_CYCLES, _RUN_CYCLES, _CLUSTER_CYCLES = 300, 500, 1500
+_TILE_CYCLES, _RUN_CYCLES = 700, 500
+_CLUSTER_CYCLES, _CLUSTER_TILE_CYCLES = 1500, 100  # its blocks hold each other up
 
 
 class ReducingTiling(Tiling):
@@ -42,15 +44,25 @@ class ReducingTiling(Tiling):
 
     @property
     def lead(self) -> int:
-        return min(self.k_blocks, self.stages // 2)
+        """In a sum that the stages cannot hold, it was timed to help only `split`."""
+        return self.k_blocks if self.held_tiles else int(self.parts > 1)
 
     @property
     def stores_boxes(self) -> bool:
         return False
 
     @property
-    def _store_bytes(self) -> int:
-        return reducing.WARP_BYTES
+    def _warp_scratch_bytes(self) -> int:
+        """With the operands that ffi/kernels/loops/held_operands.cuh copies there."""
+        assert self.problem.epilogue is not None
+        arrays = [x for x in self.problem.epilogue.operands if not x.is_scalar]
+        rows = sum(x.is_row_of(self.problem.n.size) for x in arrays)
+        columns = sum(not x.walk[-1][1] for x in arrays)
+        held = 4 * (rows * self.width + columns * WARP_ROWS)
+        return (self.warp_bytes or 0) + reducing.WARP_BYTES + held
+
+    def reducing_config(self) -> Fields:
+        return {**super().reducing_config(), "kHoldsOperands": True}
 
     @property
     def multiplying_cycles(self) -> float:
@@ -65,6 +77,7 @@ class ReducingTiling(Tiling):
         k_block = self._k_block_cycles(lines * self.steps / STEPS_A_BLOCK)
         # The epilogue runs beside the K blocks by which one consumer leads.
         tile = (self.k_blocks - self.lead) * k_block + soft_max(self.lead * k_block, epilogue, 2)
+        tile += _CLUSTER_TILE_CYCLES * (self.cluster > 1)
         computing = self.waves * tile + self.storing_waves * _RUN_CYCLES + epilogue / 2
         moving = self._moving_cycles(block_tiles / self.storing_waves)
         return soft_max(computing, moving, power=6) + _CLUSTER_CYCLES * (self.cluster > 1)

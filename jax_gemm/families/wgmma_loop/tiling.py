@@ -202,8 +202,12 @@ class Tiling(TileGrid):
         return 2 * WARP_ROWS * _LINE_BYTES if self.aligned_result else unaligned
 
     @property
+    def _warp_scratch_bytes(self) -> int:
+        return self.warp_bytes or self._store_bytes
+
+    @property
     def _scratch_bytes(self) -> int:
-        return _CONSUMER_WARPS * (self.warp_bytes or self._store_bytes) + _BARRIER_BYTES
+        return _CONSUMER_WARPS * self._warp_scratch_bytes + _BARRIER_BYTES
 
     @property
     def stages(self) -> int:
