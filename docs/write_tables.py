@@ -42,6 +42,9 @@ _HEADLINES = {
     ),
     "int4 weights in groups of 128, 16x28672x8192": ("quantised", "int4 by 128, 16x28672x8192"),
     "block-scaled fp8, 8192^3": ("quantised", "fp8 blocks, 8192x8192x8192"),
+    "the nearest of 4096 centres to 2^20 float32 points, in 8 MiB and not 16 GiB": (
+        ("reduced", "f32 nearest centre, 1048576x4096x64")
+    ),
     "a mixture-of-experts training step, under `accelerate`": (
         ("programs", "bf16 training step, 32 experts, 65536x1024x2048")
     ),
