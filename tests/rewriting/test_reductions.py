@@ -269,6 +269,14 @@ def test_the_default_reduces_where_that_pays(target, function, dtype, sizes, cou
     assert by_default(function, dtype, *sizes) == count
 
 
+@pytest.mark.parametrize(("name", "count"), [("mma", 1), ("simt", 1), ("cublas", 0), ("xla", 0)])
+def test_an_outer_wrapper_names_the_implementation(target, name, count):
+    ours = jax_gemm.accelerate(jax_gemm.accelerate(nearest), implementation=name)
+    operands = [spec("bfloat16", 8192, 64)] * 2
+    assert [x.implementation for x in products(ours, *operands)] == [name]
+    assert passes(ours, *operands) == count
+
+
 def test_a_batch_invariant_product_is_stored(target):
     assert by_default(nearest, "bfloat16", 2**16, 4096, 64, batch_invariant=True) == 0
 

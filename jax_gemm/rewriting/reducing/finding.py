@@ -40,13 +40,14 @@ class _Reduced(Shortcut):
     has_rules = False
 
     def __call__(self, *inputs: Any) -> Sequence[jax.Array]:
-        return self.passes(*inputs)
+        return self.passes(self.request, *inputs)
 
     def on_a_mesh(self) -> Shortcut:
         return Withdrawn()
 
     def inside(self, outer: Request) -> Shortcut:
-        return self if self.request.filled_by(outer).regroups else Withdrawn()
+        request = self.request.filled_by(outer)
+        return dataclasses.replace(self, request=request) if request.regroups else Withdrawn()
 
 
 def recognise_reductions(graph: Graph, request: Request) -> None:

@@ -23,6 +23,7 @@ from jax_gemm.rewriting.reducing.formula import RowFormula, Term
 from jax_gemm.rewriting.reducing.rows import IrreducibleError, Rows, outermost_first
 from jax_gemm.rewriting.reducing.spelling import run
 from jax_gemm.rewriting.translation import Places, is_translatable, only_adds_or_drops_axes
+from jax_gemm.routing.request import Request
 
 REDUCTIONS = {
     **{f"reduce_{x}": x for x in ("sum", "max", "min")},
@@ -148,7 +149,7 @@ class Passes:
             return None
         return _Reduction(Term(var, "logsumexp"), _Pass(rows, after), shift)
 
-    def __call__(self, *inputs: Any) -> list[jax.Array]:
+    def __call__(self, request: Request, *inputs: Any) -> list[jax.Array]:
         jaxpr = self._closed.jaxpr
         given = (*jaxpr.constvars, *jaxpr.invars), (*self._closed.consts, *inputs)
         values = dict(zip(*given, strict=True))
@@ -170,7 +171,7 @@ class Passes:
             if during not in found:
                 formula = self._formulas[during]
                 arrays = [*map(value_of, during.rows.operands), *formula.operands(value_of)]
-                factors = during.rows.factors._replace(passes=len(self._formulas))
+                factors = during.rows.factors._replace(request=request, passes=len(self._formulas))
                 results = fused_product(factors, formula.epilogue, arrays)
                 found[during] = dict(zip(self._terms[during], results, strict=True))
             return found[during]
