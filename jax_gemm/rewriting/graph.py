@@ -24,9 +24,8 @@ def free_variables(eqns: Sequence[Eqn]) -> list[Any]:
 def can_be_inlined(body: core.Jaxpr) -> bool:
     """Whether it has no constants, and makes each of its results once."""
     made = {var for eqn in body.eqns for var in eqn.outvars}
-    return not body.constvars and len(made.intersection(variables(body.outvars))) == len(
-        body.outvars
-    )
+    results = made.intersection(variables(body.outvars))
+    return not body.constvars and len(results) == len(body.outvars)
 
 
 class Graph:

@@ -14,9 +14,9 @@ def _body_of_take(eqn: Eqn | None) -> Any:
     if eqn is None or eqn.primitive.name != "jit" or eqn.params["name"] != "_take":
         return None
     body = eqn.params["jaxpr"].jaxpr
-    is_plain = can_be_inlined(body)
     moves = (x for x in body.eqns if x.primitive in (lax.gather_p, lax.scatter_add_p))
-    return body if is_plain and any(aval_of(x.invars[0]).ndim == 3 for x in moves) else None
+    moves_matrices = any(aval_of(x.invars[0]).ndim == 3 for x in moves)
+    return body if moves_matrices and can_be_inlined(body) else None
 
 
 def open_takes(graph: Graph) -> None:

@@ -7,7 +7,7 @@ from jax_gemm.families.parts.source import Fields, kernel_source
 from jax_gemm.families.split import product, scratch
 from jax_gemm.families.wgmma_loop import loop
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
-from jax_gemm.families.wgmma_loop.reducing_tiling import ReducingTiling
+from jax_gemm.families.wgmma_loop.search import tiling_class
 from jax_gemm.families.wgmma_loop.tiling import Tiling
 from jax_gemm.model.device import Device
 from jax_gemm.model.plan import Launch
@@ -22,12 +22,8 @@ class Width(NamedTuple):
     cluster_n: int
 
 
-def _kind(problem: Problem) -> type[Tiling]:
-    return ReducingTiling if problem.reduces else Tiling
-
-
 def tiling_of(problem: Problem, device: Device, width: Width, slow: bool) -> Tiling:
-    return _kind(problem)(
+    return tiling_class(problem)(
         product.of_one_part(problem, slow),
         device,
         True,
@@ -43,7 +39,9 @@ def ranked(problem: Problem, device: Device, slow: bool) -> list[Width]:
     # With several parts a thread holds several sums an element. Mirroring is slow to compile.
     has_parts = scratch.part_count(problem, slow) > 1
     widest = 128 if has_parts or problem.epilogue else 192 if problem.gram else 256
-    widest, clusters = (256 if problem.reduces else widest), _kind(problem).cluster_shapes
+    if problem.reduces:  # its tilings say which are too wide
+        widest = 256
+    clusters = tiling_class(problem).cluster_shapes
     widths = (Width(x, *cluster) for x in range(widest, 0, -BOX_SIDE) for cluster in clusters)
     options = {width: tiling_of(problem, device, width, slow) for width in widths}
     options = {width: x for width, x in options.items() if not problem.reduces or x.is_legal}

@@ -215,9 +215,10 @@ def _strips(problem: Problem) -> int:
 
 def scratch_bytes(problem: Problem) -> tuple[int, ...]:
     a, b = operands_of(problem)
-    verdicts = CHUNK_BYTES + _strips(problem)
+    strips = _strips(problem)
+    verdicts = CHUNK_BYTES + strips
     if problem.batch_invariant:  # two bits for each element
-        verdicts = strip_counts(problem)[2] + _strips(problem) * math.prod(_STRIP) // 4
+        verdicts = strip_counts(problem)[2] + strips * math.prod(_STRIP) // 4
     return (verdicts, *a.scratch_bytes, *(() if problem.gram else b.scratch_bytes))
 
 

@@ -15,7 +15,7 @@ from jax_gemm.model.problem import Problem
 _ROUNDING = 1 + 1e-9  # by which a computed lower bound may be too high
 
 
-def _kind(problem: Problem) -> type[Tiling]:
+def tiling_class(problem: Problem) -> type[Tiling]:
     if problem.reduces:
         return ReducingTiling
     return WideningTiling if problem.widens_codes else Tiling
@@ -24,7 +24,7 @@ def _kind(problem: Problem) -> type[Tiling]:
 def tiling_of(problem: Problem, device: Device, tiles: Tiles) -> Tiling:
     if tiles.both_triangles:
         problem = dataclasses.replace(problem, gram=False)
-    tiling = _kind(problem)(problem, device, layout.has_aligned_result(problem), *tiles[:5])
+    tiling = tiling_class(problem)(problem, device, layout.has_aligned_result(problem), *tiles[:5])
     tiling = (tiles.shares_sums and tiling.with_partial_sums()) or tiling
     return dataclasses.replace(tiling, aligned_result=False) if tiles.plain_stores else tiling
 
@@ -42,7 +42,7 @@ def _unclustered(problem: Problem, device: Device) -> list[Tiling]:
     aligned = layout.has_aligned_result(problem)
     # Both triangles of a Gram product come out the same, and may take no longer than one.
     posed = dict.fromkeys((problem, dataclasses.replace(problem, gram=False)))
-    kind = _kind(problem)
+    kind = tiling_class(problem)
     return [kind(x, device, aligned, *tile, 1, 1) for x in posed for tile in kind.tiles]
 
 

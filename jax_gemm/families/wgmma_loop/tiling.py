@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from jax_gemm.families.parts import tile_grid
@@ -102,7 +101,7 @@ class Tiling(TileGrid):
     depth_bytes = _LINE_BYTES
     column_warps = 1
     tiles: ClassVar[tuple[tuple[int, int, bool], ...]] = TILES
-    cluster_shapes: ClassVar[Sequence[tuple[int, int]]] = CLUSTERS
+    cluster_shapes: ClassVar[tuple[tuple[int, int], ...]] = CLUSTERS
 
     def __str__(self) -> str:
         turns = " in ping-pong" if self.ping_pong else ""
@@ -125,7 +124,6 @@ class Tiling(TileGrid):
     @property
     def is_legal(self) -> bool:
         problem = self.problem
-        sums = self.tile_m * self.tile_n // (128 if self.ping_pong else 256)
         line = _LINE_BYTES // min(STORED[dtype].bytes for dtype in problem.result_dtypes)
         # The copy engine stores whole lines, which must not reach into the next tile.
         if self.aligned_result and self.width < line:
@@ -134,6 +132,7 @@ class Tiling(TileGrid):
         in_place = self.aligned_result and problem.last_steps and problem.last_steps.in_place
         if (in_place and self.width % line) or (problem.is_gated and self.width % BOX_SIDE):
             return False
+        sums = self.tile_m * self.tile_n // (128 if self.ping_pong else 256)
         if problem.multiplies_codes:  # a stage's own sums take registers until the epilogue
             return sums <= self._most_sums and sums + self.tile_n // 2 <= 192
         return sums <= self._most_sums
