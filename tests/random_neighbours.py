@@ -75,7 +75,7 @@ FEEDS = {
 # Each gives what is stored of a result.
 USES = {
     "as it is": lambda y: y,
-    "reduction": lambda y: y.sum(-1, dtype=y.dtype),
+    "reduction": lambda y: y.sum(-1).astype(y.dtype),  # partial sums in 16 bits would round
     "second use": lambda y: y - jnp.flip(y),
 }
 
