@@ -2,6 +2,7 @@
 
 from jax_gemm import checkpoint_policies
 from jax_gemm.cross_entropy import linear_cross_entropy
+from jax_gemm.experts import expert_mlp
 from jax_gemm.export import export_checks
 from jax_gemm.ops.dot_general import dot_general
 from jax_gemm.ops.einsum import einsum
@@ -26,6 +27,7 @@ __all__ = [
     "dot_general",
     "einsum",
     "enable",
+    "expert_mlp",
     "explain",
     "export_checks",
     "gather_matmul",

@@ -1,11 +1,11 @@
 // Products of 16-bit floats, TF32, 8-bit integers or bools on the Hopper main loop: dense and
 // batched, indexed, or ragged.
 //
-// Config: what the parts below ask for, and kBatchAxes. Macros: GATED, FACTOR_MAPS, and
-// RESULT_MAPS, which is 0 if the results are not aligned or b is widened.
+// Config: what the parts below ask for, and kBatchAxes. Macros: GATED, GATHERS, FACTOR_MAPS, and
+// RESULT_MAPS, which is 0 if the results are not aligned or are permuted, or if b is widened.
 #pragma once
 
-#include "hopper/chosen_loaders.cuh"
+#include "hopper/gather_loader.cuh"
 #include "hopper/main_loop.cuh"
 #include "hopper/narrow_loaders.cuh"
 #include "hopper/tma_store.cuh"
@@ -37,6 +37,9 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
 #if GATED
                     const __grid_constant__ TensorMap gate,
 #endif
+#if GATHERS
+                    const u8* rows, const __grid_constant__ RowLayout row_layout,
+#endif
 #if FACTOR_MAPS > 0
                     const __grid_constant__ TensorMap f0,
 #endif
@@ -62,9 +65,10 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
                     const __grid_constant__ StridedResult c_layout,
                     const __grid_constant__ Indices indices,
                     const __grid_constant__ DenseGrid grid) {
-  TmaLoader<Config> loader{a, b};
+  TmaLoader<Config> plain{a, b};
 #if GATED
-  loader.gate = &gate;
+  plain.gate = &gate;
+  if constexpr (Config::kHalvesB) plain.gate_column = c_layout.columns;
 #endif
   const FactorMaps factors = {
 #if FACTOR_MAPS > 0
@@ -81,8 +85,8 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
 #endif
   };
 #if RESULT_MAPS == 0
-  Either<kWidensB<Config>, StagedStore<Config>, UnalignedStore<Config>> store(buffers.results,
-                                                                              c_layout);
+  Either<kWidensB<Config> || Config::kPermutesRows, StagedStore<Config>, UnalignedStore<Config>>
+      store(buffers.results, c_layout);
 #elif RESULT_MAPS == 1
   TmaStore<Config> store{{&c0}};
 #elif RESULT_MAPS == 2
@@ -90,8 +94,13 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
 #else
   TmaStore<Config> store{{&c0, &c1, &c2}};
 #endif
-  multiply<Config>(loader_of(loader, factors, indices, grid), store, buffers, c_layout, indices,
-                   grid);
+  auto boxes = loader_of(plain, factors, indices, grid);
+#if GATHERS
+  const GatherLoader<Config, decltype(boxes)> loader(boxes, rows, row_layout, indices);
+#else
+  const auto& loader = boxes;
+#endif
+  multiply<Config>(loader, store, buffers, c_layout, indices, grid);
 }
 
 }  // namespace jax_gemm

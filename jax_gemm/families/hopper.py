@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from jax_gemm.families.family import Family
-from jax_gemm.families.parts import estimates, loop_product, reducing
+from jax_gemm.families.parts import arguments, estimates, loop_product, reducing
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.source import kernel_source
 from jax_gemm.families.parts.tile_grid import WARP_ROWS
@@ -16,7 +16,7 @@ from jax_gemm.families.wgmma_loop.tiling import COOL_CYCLES, Tiles, Tiling
 from jax_gemm.families.wgmma_loop.widening_tiling import WideningTiling
 from jax_gemm.model.device import Device
 from jax_gemm.model.elements import BYTE_TYPES, HALF_FLOATS
-from jax_gemm.model.plan import Launch, Plan, TensorMap
+from jax_gemm.model.plan import Argument, Launch, Plan, Pointer, TensorMap, Words
 from jax_gemm.model.problem import BUFFERS, Problem
 
 _FP8_RESULT_DOUBT = 1.25  # such an epilogue was timed to hide less well than its steps say
@@ -34,6 +34,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return f"it takes 16-bit floats, 8-bit integers and bools, not {problem.dtype}"
     if problem.sums_groups and (problem.dtype not in HALF_FLOATS or problem.k_size < 2 * BOX_SIDE):
         return f"it sums ragged groups of 16-bit floats, with at least {2 * BOX_SIDE} rows in all"
+    if problem.gather and (problem.has_narrow_operand or problem.dtype not in HALF_FLOATS):
+        return "it gathers rows only for a product of 16-bit floats"  # the copy engine rounds TF32
     staged, repacks = layout.stage(problem)
     has_one_type = len(set(problem.result_dtypes)) == 1
     if not (has_one_type or problem.widens_codes or layout.has_aligned_result(staged)):
@@ -144,10 +146,11 @@ def launch(tiling: Tiling, target: int) -> Launch:
         layout.tensor_map(each, "c", WARP_ROWS)._replace(buffer=target + number)
         for number, each in enumerate(layout.each_result(problem) if tiling.stores_boxes else ())
     ]
+    is_staged = problem.widens_codes or problem.permutes
     config = {
         **hopper_loop.config(tiling),
         "kAlignedRows": tiling.aligned_result,
-        **(loop_product.staged_store_config(problem) if problem.widens_codes else {}),
+        **(loop_product.staged_store_config(problem) if is_staged else {}),
         "kEvenColumns": problem.n.size % 2 == 0,
     }
     factor_maps = list(narrow.factor_maps(problem, tiling.width, tiling.depth))
@@ -155,16 +158,18 @@ def launch(tiling: Tiling, target: int) -> Launch:
         "RESULT_MAPS": len(result_maps),
         "FACTOR_MAPS": len(factor_maps),
         "GATED": problem.is_gated,
+        "GATHERS": bool(problem.gather),
     }
     preamble = "".join(f"#define {name} {count:d}\n" for name, count in counts.items())
     maps = _operand_maps(tiling)
-    if (gate := problem.signature.gate) is not None:
+    if (gate := arguments.gate_position(problem)) is not None:
         maps.append(maps[1]._replace(buffer=gate))
     return hopper_loop.launch(
         tiling,
         kernel_source("hopper.cuh", problem, config, preamble + hopper_loop.preamble(tiling)),
         (
             *maps,
+            *_gather_arguments(problem),
             *factor_maps,
             *result_maps,
             *loop_product.result_arguments(problem, target),
@@ -177,7 +182,18 @@ def _operand_maps(tiling: Tiling) -> list[TensorMap]:
     if problem.widens_codes:
         return narrow.widened_maps(problem, tiling.tile_m, tiling.width, tiling.depth)
     operand_map = layout.window_map if problem.sums_groups else layout.tensor_map
-    return [operand_map(problem, buffer, BOX_SIDE) for buffer in BUFFERS[:2]]
+    if problem.pairing:
+        problem = dataclasses.replace(problem, n=problem.n._replace(size=2 * problem.n.size))
+    # A gathered operand has no map, so the other's fills its place.
+    mapped = [x for x in BUFFERS[:2] if not problem.gathers(x)]
+    return [operand_map(problem, buffer, BOX_SIDE) for buffer in (mapped[0], mapped[-1])]
+
+
+def _gather_arguments(problem: Problem) -> tuple[Argument, ...]:
+    if problem.gather is None:
+        return ()
+    length, pitch = loop_product.gathered_rows(problem)
+    return Pointer(problem.position(problem.gather.buffer)), Words((pitch, length))
 
 
 FAMILY = Family(

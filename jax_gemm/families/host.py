@@ -35,6 +35,7 @@ FAMILY = Family(
         Feature.INDICES,
         Feature.SUMMED_PAIRS,
         Feature.GROUPS,
+        Feature.CHOSEN_ROWS,
         Feature.EPILOGUE,
         Feature.GATE,
         Feature.INVARIANCE,

@@ -5,8 +5,15 @@ from collections.abc import Sequence
 
 from jax_gemm.families.family import Family
 from jax_gemm.families.mma_loop import layout, loop
-from jax_gemm.families.mma_loop.tiling import DEPTHS, Tiles, Tiling, options, tiling_of
-from jax_gemm.families.parts import estimates, loop_product, widening
+from jax_gemm.families.mma_loop.tiling import (
+    DEPTHS,
+    WARP_COLUMNS,
+    Tiles,
+    Tiling,
+    options,
+    tiling_of,
+)
+from jax_gemm.families.parts import arguments, estimates, loop_product, widening
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.pace import pace_of
 from jax_gemm.families.parts.source import kernel_source
@@ -15,12 +22,16 @@ from jax_gemm.model.elements import BYTE_TYPES, HALF_FLOATS
 from jax_gemm.model.plan import Launch, Plan, Pointers, Words
 from jax_gemm.model.problem import Feature, Problem
 
+_PAIRED_COLUMNS = WARP_COLUMNS // 2  # of each product, in a warp
+
 
 def refusal(problem: Problem, device: Device) -> str | None:
     if cause := gpu_refusal(device) or _type_refusal(problem, device):
         return cause
     if problem.has_narrow_operand and (cause := _narrow_refusal(problem)):
         return cause
+    if problem.pairing == "interleaved" and (problem.n.b != 1 or problem.n.size % _PAIRED_COLUMNS):
+        return f"it takes interleaved products only in whole, contiguous {_PAIRED_COLUMNS} columns"
     return _layout_refusal(problem, in_place=True)
 
 
@@ -102,7 +113,9 @@ def _launch(tiling: Tiling, target: int) -> Launch:
         tiling,
         kernel_source("mma.cuh", problem, config, preamble),
         (
-            Pointers((problem.position("a"), problem.position("b"), problem.signature.gate)),
+            Pointers(
+                (problem.position("a"), problem.position("b"), arguments.gate_position(problem))
+            ),
             Words((problem.k_size, *a, *b)),
             *(_factor_arguments(problem) if problem.b.narrow else ()),
             *loop_product.result_arguments(problem, target),

@@ -1,7 +1,7 @@
 """One thread an output. Slow, but it takes any element type and any strides."""
 
 from jax_gemm.families.family import Family
-from jax_gemm.families.parts import arguments, estimates
+from jax_gemm.families.parts import arguments, estimates, row_sums
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.source import kernel_source
 from jax_gemm.model.device import Device, gpu_refusal
@@ -19,6 +19,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def work(problem: Problem, device: Device) -> list[Work]:
+    if row_sums.takes(problem):
+        return row_sums.work(problem)
     kept, k, size = problem.loop_nest()[0], problem.k_size, problem.element_bytes("a")
     inner, products = kept[-1], problem.pairs * problem.m.size * problem.n.size * k
     cache_lines = min(32, inner.size) * min(1, max(inner.a, inner.b) * size / 128)  # of a warp
@@ -38,6 +40,8 @@ def work(problem: Problem, device: Device) -> list[Work]:
 
 
 def plan(problem: Problem, device: Device, _: None = None) -> Plan:
+    if row_sums.takes(problem):
+        return row_sums.plan(problem, device)
     kept, summed = problem.loop_nest()
     outputs = total_size(kept)
     config: dict[str, int | str] = {

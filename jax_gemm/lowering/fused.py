@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_gemm.families import FAMILIES
 from jax_gemm.lowering import native, reducers
 from jax_gemm.lowering.arithmetic import kind_rank
 from jax_gemm.lowering.host_epilogue import evaluate
+from jax_gemm.lowering.indexed_rows import unpermuted
+from jax_gemm.lowering.narrow import parts_behind
 from jax_gemm.lowering.native import Native
 from jax_gemm.lowering.product import dense_native
 from jax_gemm.lowering.ragged import ragged_native
@@ -17,6 +20,8 @@ from jax_gemm.lowering.routes import Decision, Route, is_dry_run
 from jax_gemm.lowering.site import Site
 from jax_gemm.lowering.trial import DeclinedError
 from jax_gemm.model.epilogue import Epilogue
+from jax_gemm.model.problem import Pairing
+from jax_gemm.model.region import Fate
 from jax_gemm.routing.choice import choose
 from jax_gemm.routing.request import Request
 
@@ -32,6 +37,8 @@ class Factors(NamedTuple):
     result_axes: tuple[int, ...] = ()
     sharding: Any = None  # of the result, if the types split any of the arrays
     passes: int = 1  # as a `Region` has them
+    pairing: Pairing | None = None  # b holds the second b too, and `shape` is that of one product
+    permutes: bool = False  # a last operand says where each row of a ragged result is stored
 
 
 def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue) -> Route:
@@ -42,14 +49,23 @@ def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue)
     arithmetic, device = native.native_terms(site, avals, factors.precision, factors.request)
     if isinstance(device, str) or kind_rank(arithmetic.result) != kind_rank(factors.dtype):
         raise DeclinedError
+    # XLA's loops read rows through an index for nothing, unless they must be stored in that order.
+    is_free = factors.request.name not in FAMILIES and max(site.neighbours.fates) < Fate.STORED
+    if factors.permutes and is_free:
+        raise DeclinedError
+    if factors.pairing and not device.is_gpu:  # `host` makes the two as one product
+        avals = (*avals[:2], avals[2].update(shape=(factors.shape[0], 2 * factors.shape[1])))
 
     def as_native(b: Any) -> Native:
         if is_ragged:
             return ragged_native(avals, (values[0], b), arithmetic)
         return dense_native(avals, (values[0], b), factors._asdict(), arithmetic)
 
-    product, *gates = map(as_native, [values[1], *values[own : own + epilogue.is_gated]])
+    has_gate = epilogue.is_gated and not factors.pairing
+    product, *gates = map(as_native, [values[1], *values[own : own + has_gate]])
     views = [*product.views, *(gate.views[1] for gate in gates)]
+    if factors.pairing and any(parts_behind(view.source)[0] for view in views):
+        raise DeclinedError  # only the whole product can read the codes
     stored = native.stored_operands(product, arithmetic)
     for gate in gates:  # it is read as b is
         b, second = stored.pop(1, None), native.stored_operands(gate, arithmetic).get(1)
@@ -58,7 +74,10 @@ def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue)
     region = native.region_of(product, stored, site, avals, factors.precision, factors.request)
     unfused = region.problem
     if device.is_gpu:  # after `host`, XLA runs the epilogue
-        region = region._replace(problem=unfused.with_epilogue(epilogue), passes=factors.passes)
+        fused = unfused.with_epilogue(epilogue)
+        if is_ragged:
+            fused = fused.with_grouping(pairing=factors.pairing, permutes=factors.permutes)
+        region = region._replace(problem=fused, passes=factors.passes)
     choice = choose(region, device, factors.request, unfused)
     is_fused = choice.problem is not None and choice.problem.epilogue == region.problem.epilogue
     if not is_fused or any(view[1:] != views[1][1:] for view in views[2:]):
@@ -66,22 +85,32 @@ def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue)
 
     def run(*given: jax.Array) -> Sequence[jax.Array]:
         arrays, gate = product.arrays(*given[:own]), given[own : own + len(gates)]
-        broadcasts = given[own + len(gates) :]
+        broadcasts = given[own + len(gates) : len(given) - factors.permutes]
+        places = given[-1] if factors.permutes else None
         results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in site.avals_out]
         if is_dry_run():
             return [jnp.zeros(x.shape, x.dtype) for x in results]
         if device.is_gpu:
-            arrays = arrays._replace(gate=next(iter(gate), None), broadcasts=broadcasts)
+            second = next(iter(gate), None)
+            arrays = arrays._replace(gate=second, b_indices=places, broadcasts=broadcasts)
             if not (epilogue.reducers and choice.plan):
                 return native.call(choice, arithmetic, arrays, results)
             types = reducers.state_types(epilogue, choice.plan.slots, results[0].shape[-1])
             states = native.call(choice, arithmetic, arrays, types)
             return [*map(reducers.joined, epilogue.reducers, states)]
-        sums = [jax.ShapeDtypeStruct(factors.shape, jnp.dtype(arithmetic.result))]
+        sums = [jax.ShapeDtypeStruct(avals[2].shape, jnp.dtype(arithmetic.result))]
         each = (arrays._replace(b=b) for b in (arrays.b, *gate))
         products = [native.call(choice, arithmetic, x, sums)[0] for x in each]
-        return evaluate(epilogue, products, broadcasts)
+        if factors.pairing:
+            products = paired(products[0], factors.pairing)
+        computed = evaluate(epilogue, products, broadcasts)
+        return computed if places is None else [unpermuted(x, places) for x in computed]
 
     route = Route.of(run, site, values, Decision(native.describe(*avals), choice, epilogue))
     route = route.on_sources(dict(zip((0, 1, own), views, strict=False)))
-    return native.on_chosen_codes(route, choice, stored)
+    return native.on_chosen_parts(route, choice, product, stored)
+
+
+def paired(array: jax.Array, pairing: Pairing) -> list[jax.Array]:
+    """The two arrays that share its last axis."""
+    return jnp.split(array, 2, -1) if pairing == "halves" else [array[..., x::2] for x in (0, 1)]

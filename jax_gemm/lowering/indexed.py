@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_gemm.lowering import native
 from jax_gemm.lowering.arithmetic import Arithmetic
+from jax_gemm.lowering.indexed_rows import permuted, unpermuted
 from jax_gemm.lowering.native import Native
 from jax_gemm.lowering.routes import Route
 from jax_gemm.lowering.site import Site
@@ -114,13 +115,3 @@ def _in_sorted_order(
     rows = multiply(Signature(a, b, starts=starts * m.size), (len(a), n.size))
     result = unpermuted(rows.reshape(len(index), m.size, n.size), order)
     return result.mT if stack == "a" else result
-
-
-def permuted(array: jax.Array, order: jax.Array) -> jax.Array:
-    return array.at[order].get(unique_indices=True, mode="promise_in_bounds")
-
-
-def unpermuted(array: jax.Array, order: jax.Array) -> jax.Array:
-    """Undoes `permuted`. XLA gathers rows much faster than it scatters them."""
-    places = jnp.zeros_like(order).at[order].set(lax.iota("int32", len(order)), unique_indices=True)
-    return permuted(array, places)

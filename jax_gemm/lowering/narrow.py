@@ -8,9 +8,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_gemm import _compat
 from jax_gemm.lowering.loop_fusion import WIDENED
-from jax_gemm.lowering.views import Unemitted, View, rearrangement, row_major_strides
+from jax_gemm.lowering.views import (
+    View,
+    aval_behind,
+    maker,
+    marked_parts,
+    rearrangement,
+    row_major_strides,
+)
 from jax_gemm.model.elements import HALF_FLOATS
 from jax_gemm.model.narrow import CODES, GROUP_MULTIPLE, Narrow
 from jax_gemm.model.problem import Buffer, Problem
@@ -126,26 +132,21 @@ def _factor_dtype(wide: str, codes: str, scales: str, zero_points: str | None = 
     return wide if scales == wide and is_exact else "float32"
 
 
-def _aval_of(value: Any) -> Any:
-    aval = value.atom.aval if isinstance(value, Unemitted) else _compat.aval_of(value)
-    return aval and jax.core.ShapedArray(aval.shape, aval.dtype)
-
-
 def parts_behind(value: Any) -> tuple[Sequence[Any], list[Any]]:
     """The codes and any factors from which `value` comes, in its own order, and their types."""
-    avals = list(map(_aval_of, parts := _parts(value)))
+    avals = list(map(aval_behind, parts := _parts(value)))
     return (parts, avals) if all(x and x.dtype.name != "float64" for x in avals) else ((), [])
 
 
 def _parts(value: Any) -> Sequence[Any]:
-    while aval := _aval_of(value):
+    while aval := aval_behind(value):
         if aval.dtype.name in CODES:
             return [value]
         if aval.dtype.name not in _WIDE_TYPES:
             break
-        name, inputs = _maker(value)
-        if name == WIDENED:
-            return inputs[1:]
+        if parts := marked_parts(value, WIDENED):
+            return parts
+        name, inputs = maker(value)
         step = rearrangement(value)
         if name not in ("convert_element_type", "stablehlo.convert") and not (
             step and step[0] == "reshape"
@@ -153,13 +154,3 @@ def _parts(value: Any) -> Sequence[Any]:
             break
         value = inputs[0]
     return ()
-
-
-def _maker(value: Any) -> tuple[str, Sequence[Any]]:
-    """The name of the primitive, operation or function that makes a value, and its operands."""
-    if isinstance(value, Unemitted):
-        return value.eqn.primitive.name if value.eqn else "", value.inputs
-    if (operation := _compat.producer(value)) is None:
-        return "", ()
-    is_mark = operation.name == "func.call" and WIDENED in operation.attributes["callee"].value
-    return WIDENED if is_mark else operation.name, list(operation.operands)

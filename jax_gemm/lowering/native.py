@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_gemm.families import FAMILIES
 from jax_gemm.lowering.arithmetic import Arithmetic, choose_arithmetic, convert, is_highest
 from jax_gemm.lowering.devices import native_device
+from jax_gemm.lowering.gathered import Marked, Rows, with_rows_unpacked
 from jax_gemm.lowering.narrow import Coded, Stored, stored_as
 from jax_gemm.lowering.routes import Decision, Route, is_dry_run
 from jax_gemm.lowering.site import Site
@@ -38,6 +39,7 @@ class Native(NamedTuple):
     finish: Callable[[Plan, jax.Array], jax.Array] = lambda _, result: result
     # For an indexed product, computes it with the function that it is given for the ragged one.
     in_sorted_order: Callable[..., jax.Array] | None = None
+    marked: Marked | None = None  # for a ragged one, an operand whose rows a kernel may gather
 
 
 def decide(
@@ -85,7 +87,7 @@ def decide(
         return multiply(native.arrays(*arrays), out.shape)
 
     route = Route.of(run, site, operands, Decision(product, choice))
-    return on_chosen_codes(route.on_sources(dict(enumerate(native.views))), choice, stored)
+    return on_chosen_parts(route.on_sources(dict(enumerate(native.views))), choice, native, stored)
 
 
 def stored_operands(native: Native, arithmetic: Arithmetic) -> dict[int, Stored]:
@@ -97,11 +99,15 @@ def stored_operands(native: Native, arithmetic: Arithmetic) -> dict[int, Stored]
     return {place: stored for place, stored in enumerate(found) if stored}
 
 
-def on_chosen_codes(route: Route, choice: Choice, stored: Mapping[int, Stored]) -> Route:
-    """The route, reading the codes of the operands that the choice takes narrow. A gate is a b."""
+def on_chosen_parts(
+    route: Route, choice: Choice, native: Native, stored: Mapping[int, Stored]
+) -> Route:
+    """The route, reading the codes or the rows' source where the choice does. A gate is a b."""
     for place, each in stored.items():
         if choice.problem and choice.problem.narrow("b" if place else "a"):
-            route = route.on_codes(place, each)
+            route = route.on_parts(place, each, each.coded)
+    if native.marked and choice.problem and choice.problem.gather:
+        route = route.on_parts(BUFFERS.index(native.marked.gather.buffer), native.marked, Rows)
     return route
 
 
@@ -113,6 +119,8 @@ def call(
 ) -> Sequence[jax.Array]:
     name, plan, problem = choice.name, choice.plan, choice.problem
     assert plan is not None and problem is not None
+    if problem.gather:
+        arrays = with_rows_unpacked(arrays, problem, FAMILIES[name].handler == "host")
     taken: dict[str, Any] = {}
     for field, side in (("a", problem.a), ("b", problem.b), ("gate", problem.b)):
         if isinstance(array := getattr(arrays, field), Coded):
@@ -170,7 +178,9 @@ def region_of(
     )
     is_as_written = request.recognised and not request.derived
     narrow_a, narrow_b = (stored[x].narrow if x in stored else None for x in (0, 1))
-    return Region(problem, origins, max(site.neighbours.fates), is_as_written, (narrow_a, narrow_b))
+    fate, narrows = max(site.neighbours.fates), (narrow_a, narrow_b)
+    gather = native.marked.gather if native.marked and not problem.batch_invariant else None
+    return Region(problem, origins, fate, is_as_written, narrows, gather=gather)
 
 
 def describe(*avals: Any) -> str:

@@ -8,6 +8,7 @@ import jax
 
 from jax_gemm.lowering import native
 from jax_gemm.lowering.arithmetic import Arithmetic
+from jax_gemm.lowering.gathered import marked_operand
 from jax_gemm.lowering.native import Native
 from jax_gemm.lowering.routes import Route
 from jax_gemm.lowering.site import Site
@@ -45,4 +46,5 @@ def ragged_native(avals: Sequence[Any], operands: Sequence[Any], arithmetic: Ari
     k = or_unit(Axis(rhs.shape[-2], a_k, b_k, 0))
     types = (*operands_of_type(arithmetic.operands), arithmetic.result)
     problem = Problem((groups,), m, n, (k,), *types, grouping=Grouping(sums_groups))
-    return Native(problem, views, lambda a, b, starts: Signature(a, b, starts=starts))
+    marked = marked_operand(problem, views)
+    return Native(problem, views, lambda a, b, x: Signature(a, b, starts=x), marked=marked)

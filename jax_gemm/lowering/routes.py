@@ -9,6 +9,7 @@ import jax
 
 from jax_gemm import _compat
 from jax_gemm.lowering import transcript
+from jax_gemm.lowering.gathered import Marked
 from jax_gemm.lowering.narrow import Stored
 from jax_gemm.lowering.site import Site
 from jax_gemm.lowering.views import View
@@ -59,13 +60,13 @@ class Route(NamedTuple):
             avals[place] = jax.core.ShapedArray(view.source_shape, view.source_dtype(avals[place]))
         return self._replace(inputs=inputs, avals=avals)
 
-    def on_codes(self, place: int, stored: Stored) -> "Route":
-        """This route, with a `Coded` in place of the operand at that position."""
+    def on_parts(self, place: int, stored: Stored | Marked, join: Callable[..., Any]) -> "Route":
+        """This route, with `join` of an operand's parts in place of that operand."""
         count = len(self.inputs)
 
         def function(*arrays: jax.Array) -> Any:
-            coded = stored.coded(arrays[place], *arrays[count:])
-            return self.function(*arrays[:place], coded, *arrays[place + 1 : count])
+            joined = join(arrays[place], *arrays[count:])
+            return self.function(*arrays[:place], joined, *arrays[place + 1 : count])
 
         inputs, avals = (
             [*given[:place], parts[0], *given[place + 1 :], *parts[1:]]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -73,6 +74,28 @@ def view_of(
     strides = row_major_strides(source_shape)
     operand_strides = (strides[places[axis]] if axis in places else 0 for axis in range(len(shape)))
     return View(value, source_shape, tuple(operand_strides), conjugated, real)
+
+
+def aval_behind(value: Any) -> Any:
+    aval = value.atom.aval if isinstance(value, Unemitted) else _compat.aval_of(value)
+    return aval and jax.core.ShapedArray(aval.shape, aval.dtype)
+
+
+def maker(value: Any) -> tuple[str, Sequence[Any]]:
+    """The name of the primitive, operation or function that makes a value, and its operands."""
+    if isinstance(value, Unemitted):
+        return value.eqn.primitive.name if value.eqn else "", value.inputs
+    if (operation := _compat.producer(value)) is None:
+        return "", ()
+    is_call = operation.name == "func.call"
+    name = operation.attributes["callee"].value if is_call else operation.name
+    return name, list(operation.operands)
+
+
+def marked_parts(value: Any, mark: str) -> Sequence[Any]:
+    """What the mark of this name says that a value is made of, or nothing if it has none."""
+    name, inputs = maker(value)
+    return inputs[1:] if mark in name else ()  # functions of one name are numbered
 
 
 def _inputs(value: Any, name: str) -> Sequence[Any]:

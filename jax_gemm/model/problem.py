@@ -5,7 +5,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from jax_gemm.model.elements import FP8_RESULTS, REAL_PARTS, STORED
 from jax_gemm.model.epilogue import Epilogue, scaling_epilogue
@@ -56,6 +56,7 @@ class Feature(enum.Enum):
 
     GROUPS = "it takes no ragged groups"
     INVARIANCE = "it is not batch-invariant"
+    CHOSEN_ROWS = "it reads and stores no rows through an index"
     GATE = "it takes no second product"
     EPILOGUE = "it takes no epilogue"
     REDUCTION = "it cannot reduce the product's rows"
@@ -84,11 +85,25 @@ class Indexing(NamedTuple):
     sums_pairs: bool  # a matrix of the result is the sum of a run of pairs, not one pair
 
 
+class Gather(NamedTuple):
+    """An index on the device chooses each ragged row of an operand from a source."""
+
+    buffer: Buffer
+    is_scaled: bool = False  # each row is then multiplied by a float32 of its own
+
+
+# How a gated product finds its two b's among the columns of one array, if it does.
+Pairing = Literal["halves", "interleaved"]
+
+
 class Grouping(NamedTuple):
     """Starts on the device cut one axis into ragged groups. The one batch axis counts them."""
 
     # If true, k is cut and each group has a matrix of c. If not, m is cut and each has one of b.
     sums_groups: bool
+    gather: Gather | None = None
+    permutes: bool = False  # a permutation on the device says where each row of c is stored
+    pairing: Pairing | None = None  # b then has twice n's columns
 
 
 def or_unit(axis: Axis) -> Axis:
@@ -210,6 +225,7 @@ class Problem:
         present = {
             Feature.GROUPS: self.grouping,
             Feature.INVARIANCE: self.batch_invariant,
+            Feature.CHOSEN_ROWS: self.gather or self.permutes,
             Feature.GATE: self.is_gated,
             Feature.EPILOGUE: self.epilogue,
             Feature.REDUCTION: self.reduces,
@@ -256,6 +272,30 @@ class Problem:
     @property
     def sums_groups(self) -> bool:
         return self.grouping is not None and self.grouping.sums_groups
+
+    @property
+    def gather(self) -> Gather | None:
+        return self.grouping.gather if self.grouping else None
+
+    def gathers(self, buffer: Buffer) -> bool:
+        return self.gather is not None and self.gather.buffer == buffer
+
+    @property
+    def scales_rows(self) -> bool:
+        """Whether the kernel scales gathered rows. If they are summed, XLA scales the others."""
+        return self.groups_rows and self.gather is not None and self.gather.is_scaled
+
+    @property
+    def permutes(self) -> bool:
+        return self.grouping is not None and self.grouping.permutes
+
+    @property
+    def pairing(self) -> Pairing | None:
+        return self.grouping.pairing if self.grouping else None
+
+    def with_grouping(self, **changes: Any) -> Self:
+        assert self.grouping is not None
+        return dataclasses.replace(self, grouping=self.grouping._replace(**changes))
 
     @property
     def sums_pairs(self) -> bool:
@@ -349,11 +389,13 @@ class Problem:
     def signature(self) -> Signature[int]:
         """The position of each buffer in the custom call."""
         steps, sides = self.last_steps, sorted((self.a, self.b), key=lambda x: x.position)
+        of_a, of_b = (side.narrow.factors if side.narrow else 0 for side in sides)
         call = numbered(
-            indices=bool(self.indexing),
+            a_indices=bool(self.indexing) or self.gathers("a"),
+            b_indices=bool(self.indexing) or self.gathers("b") or self.permutes,
             starts=bool(self.grouping) or self.sums_pairs,
-            gate=self.is_gated,
-            factors=[side.narrow.factors if side.narrow else 0 for side in sides],
+            gate=self.is_gated and not self.pairing,
+            factors=(of_a + self.scales_rows, of_b),
             broadcasts=len(steps.operands) if steps else 0,
             results=len(self.result_dtypes),
         )

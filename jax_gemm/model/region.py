@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 from jax_gemm.model.narrow import Narrow
-from jax_gemm.model.problem import Problem
+from jax_gemm.model.problem import Gather, Problem
 
 
 class Origin(NamedTuple):
@@ -41,6 +41,7 @@ class Region(NamedTuple):
     is_recognised: bool = False  # `accelerate` found it in plain JAX, which XLA runs as written
     narrows: tuple[Narrow | None, Narrow | None] = (None, None)  # what a and b are widened from
     passes: int = 1  # that each compute the product anew to reduce it, where one could store it
+    gather: Gather | None = None  # an operand that is stored only if no kernel gathers it
 
     @classmethod
     def alone(cls, problem: Problem) -> "Region":

@@ -13,10 +13,10 @@ class Signature(NamedTuple, Generic[T]):
     a: T
     b: T
     a_indices: T | None = None
-    b_indices: T | None = None
+    b_indices: T | None = None  # or, where ragged rows are permuted, those of the result
     starts: T | None = None  # where each run of pairs or ragged group starts, then the last end
     gate: T | None = None  # a second b, laid out as b is
-    a_factors: tuple[T, ...] = ()  # of a narrow operand: its scales, then any zero points
+    a_factors: tuple[T, ...] = ()  # a narrow operand's scales and zero points, or rows' scales
     b_factors: tuple[T, ...] = ()
     gate_factors: tuple[T, ...] = ()
     broadcasts: tuple[T, ...] = ()  # an epilogue's operands. gemm's are alpha, beta and any addend
@@ -45,11 +45,17 @@ class Signature(NamedTuple, Generic[T]):
 
 
 def numbered(
-    indices: bool, starts: bool, gate: bool, factors: Sequence[int], broadcasts: int, results: int
+    a_indices: bool,
+    b_indices: bool,
+    starts: bool,
+    gate: bool,
+    factors: Sequence[int],
+    broadcasts: int,
+    results: int,
 ) -> Signature[int]:
     """The position of each buffer, for a call that has these optional ones."""
     positions = itertools.count(2)
-    optional = [next(positions) if has else None for has in (indices, indices, starts, gate)]
+    optional = [next(positions) if has else None for has in (a_indices, b_indices, starts, gate)]
     counts = (*factors, gate * factors[1], broadcasts, results)
     lists = [tuple(itertools.islice(positions, count)) for count in counts]
     return Signature._make((0, 1, *optional, *lists))

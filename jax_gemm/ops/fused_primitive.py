@@ -28,7 +28,7 @@ _fused_p.multiple_results = True
 
 
 def fused_product(factors: Factors, epilogue: Epilogue, arrays: Sequence[Any]) -> list[jax.Array]:
-    """`arrays` are a, b, the starts of any ragged groups, any second b, and then the operands."""
+    """`arrays` are a, b, any groups' starts, any second b, the operands, and any permutation."""
     return _fused_p.bind(*arrays, factors=factors, epilogue=epilogue)
 
 
@@ -47,6 +47,8 @@ def _abstract_eval(
 def _decide(site: Site, *values: Any, factors: Factors, epilogue: Epilogue) -> Route:
     if not can_shard(site, factors.request):
         return decide_fused(site, *values, factors=factors, epilogue=epilogue)
+    if factors.pairing or factors.permutes:  # a shard may hold only a part of either
+        raise trial.DeclinedError
     own = len(values) - len(epilogue.operands)
     shapes = [shape_of(x, factors.shape) for x in epilogue.operands]
     if shapes != [x.shape for x in site.avals_in[own:]]:

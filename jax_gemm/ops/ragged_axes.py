@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_gemm.lowering.indexed import permuted
+from jax_gemm.lowering.indexed_rows import permuted
 from jax_gemm.ops.axes import Axes, Roles, merged, sizes_of
 from jax_gemm.ops.bilinear import ProductOptions
 from jax_gemm.ops.group_sizes import group_starts

@@ -17,7 +17,7 @@ from jax.interpreters import ad
 
 from jax_gemm import _compat
 from jax_gemm.lowering.arithmetic import convert
-from jax_gemm.lowering.indexed import permuted, unpermuted
+from jax_gemm.lowering.indexed_rows import permuted, unpermuted
 from jax_gemm.lowering.mesh.route import can_shard, on_shards_or_else
 from jax_gemm.lowering.mesh.shardwise import Shard, Shardwise
 from jax_gemm.lowering.ragged import decide_ragged

@@ -103,6 +103,7 @@ def _product(decision: Decision) -> Product:
         details = [
             *_kind(decision),
             *_codes(choice),
+            *_rows(choice),
             plan.summary,
             *(f"copies {buffer}" for buffer in copied),
         ]
@@ -122,9 +123,19 @@ def _codes(choice: Choice) -> list[str]:
     return [f"reads {_BUFFER_NAMES[at]} as {x}" for at, x in enumerate(narrows) if x]
 
 
+def _rows(choice: Choice) -> list[str]:
+    if (problem := choice.problem) is None:
+        return []
+    gathered = (_BUFFER_NAMES[at] for at, x in enumerate(BUFFERS) if problem.gathers(x))
+    return [
+        *(f"gathers the rows of {name}" for name in gathered),
+        *["stores rows through an index"] * problem.permutes,
+    ]
+
+
 def _kind(decision: Decision) -> list[str]:
     problem, epilogue = decision.choice.problem, decision.epilogue
-    if epilogue is not None:
+    if epilogue is not None and (epilogue.work or epilogue.reducers):
         names = (
             *(step.operation for step in epilogue.work),
             *(f"row {x}" for x in epilogue.reducers),

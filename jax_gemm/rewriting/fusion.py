@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -11,14 +11,15 @@ from jax.extend import core
 from jax_gemm import _compat
 from jax_gemm.lowering.fused import Factors
 from jax_gemm.lowering.loop_fusion import WIDENED, is_ours
-from jax_gemm.model.elements import FP8_RESULTS
-from jax_gemm.model.epilogue import Epilogue
+from jax_gemm.model.elements import FLOATS, FP8_RESULTS
+from jax_gemm.model.epilogue import Epilogue, Step
 from jax_gemm.ops.fused_primitive import fused_product
 from jax_gemm.ops.group_sizes import group_starts
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.ragged_primitive import ragged_p
 from jax_gemm.ops.shortcut import Shortcut, Withdrawn
 from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, variables
+from jax_gemm.rewriting.pairing import Pair, pair_in
 from jax_gemm.rewriting.ragged import reroute_ragged
 from jax_gemm.rewriting.tail import Tail
 from jax_gemm.rewriting.translation import TooDeepError, Translation
@@ -61,7 +62,7 @@ def _stack_axes(eqn: Eqn) -> tuple[int, ...] | None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Fused(Shortcut):
+class Fused(Shortcut):
     """A product with its epilogue. It takes the prologue's inputs, then any values to wait for."""
 
     prologue: core.Jaxpr  # gives the product's operands, any second b, and the epilogue's operands
@@ -75,15 +76,20 @@ class _Fused(Shortcut):
     takes_split_types = True
 
     def __call__(self, *inputs: Any) -> Sequence[jax.Array]:
+        return self.results(inputs)
+
+    def results(self, inputs: Sequence[Any], *places: jax.Array) -> Sequence[jax.Array]:
+        """`places` may be one permutation, which says where each ragged row is stored."""
         count = len(self.prologue.invars)
         arrays = list(jax.core.eval_jaxpr(self.prologue, (), *inputs[:count]))
         if self.waits and (awaited := inputs[count:]):
             arrays[-1], _ = lax.optimization_barrier((arrays[-1], awaited))
         if _compat.is_ragged_dot(self.product):
-            for stack in (1, 3)[: 1 + self.epilogue.is_gated]:
+            for stack in (1, 3)[: 1 + (self.epilogue.is_gated and not self.factors.pairing)]:
                 arrays[stack] = lax.transpose(arrays[stack], _stack_axes(self.product) or ())
             arrays[2] = group_starts(arrays[2], None, len(arrays[1]), len(arrays[0]))
-        results = fused_product(self.factors, self.epilogue, arrays)
+        factors = self.factors._replace(permutes=bool(places))
+        results = fused_product(factors, self.epilogue, [*arrays, *places])
         if eqn := self.constraint:
             results = [eqn.primitive.bind(x, **eqn.params) for x in results]
         return [x.reshape(shape) for x, shape in zip(results, self.shapes, strict=True)]
@@ -103,18 +109,58 @@ class _Fused(Shortcut):
         return dataclasses.replace(self, factors=factors) if request.regroups else Withdrawn()
 
 
+def as_fused(graph: Graph, eqn: Eqn, request: Request) -> Fused | None:
+    """A ragged product with one result that is an array of its own, and with any epilogue."""
+    if isinstance(fused := eqn.params.get("fast"), Fused):
+        is_plain = fused.shapes == (fused.factors.shape,) and not fused.constraint
+        return (
+            fused
+            if is_plain and _is_ragged(fused.factors) and not fused.epilogue.in_place
+            else None
+        )
+    factors = _factors(eqn, request)
+    if factors is None or not _is_ragged(factors) or factors.dtype.name not in FLOATS:
+        return None
+    inputs = [core.Var(x.aval) for x in eqn.invars]
+    nothing = Epilogue((Step("product", factors.dtype.name),), (), (0,))
+    return Fused(graph.piece(inputs, [], inputs), eqn, factors, nothing, (factors.shape,), None)
+
+
+def _is_ragged(factors: Factors) -> bool:
+    """Whether it is a product of groups of rows, and not a sum over them."""
+    return not factors.dimension_numbers and len(factors.shape) == 2
+
+
+class _Head(NamedTuple):
+    """What an epilogue follows: a product, two of one a, or two that are cut out of one."""
+
+    products: Sequence[Eqn]
+    pair: Pair | None = None
+
+    @property
+    def eqns(self) -> list[Eqn]:
+        return [*self.products, *(self.pair.cuts if self.pair else ())]
+
+    @property
+    def sources(self) -> list[Any]:
+        return self.pair.halves if self.pair else [eqn.outvars[0] for eqn in self.products]
+
+
 def fuse(graph: Graph, request: Request, gates: bool = True, stores_fp8: bool = True) -> None:
     for var in [eqn.outvars[0] for eqn in graph.ordered() if _factors(eqn, request)]:
         eqn = graph.producer(var)
         if eqn is None:  # it has become the gate of an earlier one
             continue
-        choices = [[eqn, other] for other in _siblings(graph, eqn) if gates] + [[eqn]]
-        for _, gate in choices[:-1]:
+        siblings, factors = _siblings(graph, eqn) if gates else [], _factors(eqn, request)
+        for gate in siblings:
             if _is_widened(graph, gate.invars[1]):  # which takes too many steps for a prologue
                 graph.hoist(gate.invars[1], eqn)
+        heads = [*(_Head([eqn, gate]) for gate in siblings), _Head([eqn])]
+        if gates and factors and _is_ragged(factors) and (pair := pair_in(graph, var)):
+            heads.insert(0, _Head([eqn], pair))
         any(
-            _try(graph, request, x, Tail(graph, x, most, stores_fp8))
-            for x in choices
+            _try(graph, request, head, Tail(graph, eqn, head.sources, most, stores_fp8))
+            for head in heads
             for most in _TAIL_LENGTHS
         )
 
@@ -141,10 +187,12 @@ def _siblings(graph: Graph, eqn: Eqn) -> list[Eqn]:
     return graph.ordered(filter(is_alike, users))[:2]
 
 
-def _try(graph: Graph, request: Request, products: Sequence[Eqn], tail: Tail) -> bool:
-    product, factors = products[0], _factors(products[0], request)
+def _try(graph: Graph, request: Request, head: _Head, tail: Tail) -> bool:
+    (product, *gates), sources = head.products, head.sources
+    factors = _factors(product, request)
     assert factors is not None
-    sources = [eqn.outvars[0] for eqn in products]
+    if head.pair:
+        factors = factors._replace(shape=sources[0].aval.shape, pairing=head.pair.pairing)
     if not tail.is_storable or not (tail.saves_a_pass or factors.request.name):
         return False
     translated = tail.translated()
@@ -153,21 +201,22 @@ def _try(graph: Graph, request: Request, products: Sequence[Eqn], tail: Tail) ->
     except TooDeepError:
         return False
     epilogue = translation.epilogue
-    arrays = [*product.invars, *(eqn.invars[1] for eqn in products[1:]), *translation.arrays]
-    is_useful = epilogue.work and epilogue.joins_products == (len(products) > 1)
+    arrays = [*product.invars, *(eqn.invars[1] for eqn in gates), *translation.arrays]
+    is_useful = epilogue.work and epilogue.joins_products == (len(sources) > 1)
     if not (is_useful and epilogue.is_within_budget):
         return False
 
-    made = {var for eqn in (*products, *translated) for var in eqn.outvars}
-    wanted = [x for eqn in (*products, *translated) for x in variables(eqn.invars) if x not in made]
+    taken = [*head.eqns, *translated]
+    made = {var for eqn in taken for var in eqn.outvars}
+    wanted = [x for eqn in taken for x in variables(eqn.invars) if x not in made]
     early = tail.made_early([*wanted, *arrays])
     if early is None:
         return False
-    plain = graph.ordered({*products, *translated, *early})
+    plain = graph.ordered({*taken, *early})
     inputs = free_variables(plain)
-    prologue = Graph(graph.like, [x for x in plain if x not in products], arrays)
+    prologue = Graph(graph.like, [x for x in plain if x not in head.eqns], arrays)
     prologue.prune(var for eqn in prologue.ordered() for var in eqn.outvars)
-    fast = _Fused(
+    fast = Fused(
         graph.piece(inputs, prologue.ordered(), arrays),
         *(product, factors, epilogue, tuple(x.aval.shape for x in tail.results)),
         tail.constraint,

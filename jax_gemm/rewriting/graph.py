@@ -57,6 +57,10 @@ class Graph:
         for var in variables(eqn.invars):
             self._users[var][eqn] = None
 
+    def add_after(self, eqn: Eqn, earlier: Eqn) -> None:
+        self.add(eqn, self.place[earlier])
+        self.postpone([eqn], self.place[earlier])
+
     def _remove(self, eqn: Eqn) -> float:
         for var in eqn.outvars:
             del self._producers[var]

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import lax
+from jax.extend import core
 
 from jax_gemm import _compat
 from jax_gemm.ops.axes import Roles
@@ -84,6 +86,12 @@ def is_retyping(eqn: Eqn) -> bool:
         return False
     before, after = (aval_of(x).sharding.mesh for x in (eqn.invars[0], eqn.outvars[0]))
     return not before.empty and before.axis_types != after.axis_types
+
+
+def is_zeros(eqn: Eqn | None) -> bool:
+    is_broadcast = eqn is not None and eqn.primitive is lax.broadcast_in_dim_p
+    value: Any = eqn.invars[0] if eqn and is_broadcast else None
+    return isinstance(value, core.Literal) and not any(np.asarray(value.val).tobytes())
 
 
 class Origin(NamedTuple):

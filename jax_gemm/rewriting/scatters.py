@@ -21,6 +21,7 @@ from jax_gemm.rewriting.patterns import (
     aval_of,
     candidates,
     is_retyping,
+    is_zeros,
     merges_in_place,
     roles_of,
 )
@@ -54,17 +55,22 @@ class _AsSums(Recognised):
             )
         )
         a, b = (a, b) if rows < columns else (b, a)
-        if self.scatter.params["mode"] == lax.GatherScatterMode.CLIP:
-            outside = jnp.where(index < 0, 0, np.int32(count - 1))
-        else:
-            outside = jnp.full(index.shape, -1, "int32")  # a target of -1 is dropped
-        targets = jnp.where(is_in_range(index, count), index.astype("int32"), outside)
+        targets = targets_of(self.scatter, index, count)
         precision, dtype = self.options
         sums = indexed_product(
             ProductOptions(dtype, precision, self.request), a, b.mT, {"c": targets}, count
         )
         # Adding a zero would turn -0 into 0 in the matrices that no index names.
         return [sums if self.starts_at_zero else given[self.scatter.invars[0]] - (0 - sums)]
+
+
+def targets_of(scatter: Eqn, index: jax.Array, count: int) -> jax.Array:
+    """A scatter's index as `indexed_product` takes it."""
+    if scatter.params["mode"] == lax.GatherScatterMode.CLIP:
+        outside = jnp.where(index < 0, 0, np.int32(count - 1))
+    else:
+        outside = jnp.full(index.shape, -1, "int32")  # a target of -1 is dropped
+    return jnp.where(is_in_range(index, count), index.astype("int32"), outside)
 
 
 def _adds_its_matrices(scatter: Eqn, product: Eqn, added: Any) -> bool:
@@ -86,12 +92,6 @@ def _adds_its_matrices(scatter: Eqn, product: Eqn, added: Any) -> bool:
     )
 
 
-def _is_zeros(eqn: Eqn | None) -> bool:
-    is_broadcast = eqn is not None and eqn.primitive is lax.broadcast_in_dim_p
-    value: Any = eqn.invars[0] if eqn and is_broadcast else None
-    return isinstance(value, core.Literal) and not any(np.asarray(value.val).tobytes())
-
-
 def _only_user(graph: Graph, eqn: Eqn) -> Eqn | None:
     users = graph.users(eqn.outvars[0])
     return users[0] if len(users) == 1 and not graph.is_returned(eqn.outvars[0]) else None
@@ -104,7 +104,7 @@ def recognise_scatters(graph: Graph) -> None:
             chain, scatter = [eqn, scatter], _only_user(graph, scatter)
         if scatter is None or not _adds_its_matrices(scatter, eqn, chain[-1].outvars[0]):
             continue
-        zeros = [x for x in [graph.producer(scatter.invars[0])] if x and _is_zeros(x)]
+        zeros = [x for x in [graph.producer(scatter.invars[0])] if x and is_zeros(x)]
         zeros = [] if scatter.invars[0] in eqn.invars else zeros
         if not zeros and aval_of(scatter.invars[0]).size > aval_of(scatter.invars[2]).size:
             continue  # XLA updates those few matrices in place

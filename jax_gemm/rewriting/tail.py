@@ -42,11 +42,13 @@ def _is_loop(eqn: Eqn) -> bool:
 class Tail:
     """The elementwise equations after a product or a gated pair, which runs where its first is."""
 
-    def __init__(self, graph: Graph, products: Sequence[Eqn], most: int, stores_fp8: bool) -> None:
+    def __init__(
+        self, graph: Graph, first: Eqn, sources: Sequence[Any], most: int, stores_fp8: bool
+    ) -> None:
         self._graph = graph
         self._stores_fp8 = stores_fp8
-        self._start = graph.place[products[0]]
-        self._sources = [eqn.outvars[0] for eqn in products]
+        self._start = graph.place[first]
+        self._sources = list(sources)
         self._size = _size(self._sources[0])
         self._values: dict[Any, None] = dict.fromkeys(self._sources)
         self._eqns: dict[Eqn, None] = {}
@@ -58,7 +60,7 @@ class Tail:
         others += [x for x in self._values if any(self._is_other_use(x, y) for y in graph.users(x))]
         kept = self._bottlenecks(others)
         # Store at most one value for each product and one more, or MAX_RESULTS if all are whole.
-        if len({*whole, *kept}) > (len(products) + 1 if kept else MAX_RESULTS):
+        if len({*whole, *kept}) > (len(sources) + 1 if kept else MAX_RESULTS):
             whole, kept = [], self._bottlenecks([*whole, *others])
         # These results replace only the uses that need them whole. The others replace every use.
         self.whole = [x for x in whole if x not in kept]

@@ -9,8 +9,9 @@ from jax_gemm.families.family import Family
 from jax_gemm.families.parts import estimates
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.pace import pace_of
-from jax_gemm.model import narrow_forms, sorted_pairs
+from jax_gemm.model import sorted_pairs
 from jax_gemm.model.device import Device
+from jax_gemm.model.forms import forms
 from jax_gemm.model.problem import BUFFERS, Buffer, Problem
 from jax_gemm.model.region import Fate, Origin, Region
 from jax_gemm.routing import xla_region
@@ -51,9 +52,9 @@ def candidates(
     With `must_beat_xla`, it saves time by leaving out some whose cautious time exceeds XLA's time.
     """
     xla = xla_region.run_of(region, unfused, device) if device.is_gpu else None
-    forms = [region.problem, unfused, sorted_pairs.as_ragged(region.problem)]
-    forms += (x for whole in (region.problem, unfused) for x in narrow_forms.forms(whole, region))
-    problems = dict.fromkeys(filter(None, forms))
+    posed = [region.problem, unfused, sorted_pairs.as_ragged(region.problem)]
+    posed += (x for whole in (region.problem, unfused) for x in forms(whole, region))
+    problems = dict.fromkeys(filter(None, posed))
     able = [
         (family, problem)
         for family in FAMILIES.values()
@@ -63,17 +64,20 @@ def candidates(
         and not family.obstacle(problem, device)
     ]
     if xla is None:  # there are no estimates for the CPU, so XLA is taken to be the faster
+        able.sort(key=lambda pair: not pair[1].gather)
         return [Candidate("xla", unfused, 0, 0), *(Candidate(x.name, y, 1, 1) for x, y in able)]
     ours = (_costed(family, problem, region, xla, device) for family, problem in able)
     listed = [Candidate("xla", unfused, xla.seconds, xla.seconds), *ours]
     if region.problem.reduces and unfused.buffer_bytes("c") > _MOST_BYTES:
         listed = [x._replace(fits=x.fits and x.problem.reduces) for x in listed]
-    return [_with_widening(x, region, xla, device) for x in listed]
+    return [_with_stored_operands(x, region, xla, device) for x in listed]
 
 
-def _with_widening(candidate: Candidate, region: Region, xla: XlaRun, device: Device) -> Candidate:
-    """Adds the passes that store a widened operand, where even XLA's own product needs them."""
-    if not any(region.narrows):
+def _with_stored_operands(
+    candidate: Candidate, region: Region, xla: XlaRun, device: Device
+) -> Candidate:
+    """Adds the passes that widen or gather an operand, where even XLA's own product needs them."""
+    if not (any(region.narrows) or region.gather):
         return candidate
     problem, whole = candidate.problem, region.problem
     sides = zip(BUFFERS, region.origins, region.narrows, xla.fused_operands, strict=False)
@@ -83,6 +87,12 @@ def _with_widening(candidate: Candidate, region: Region, xla: XlaRun, device: De
         if narrow and origin.is_computed and not (is_fused or problem.narrow(buffer))
         for _ in range(2 if buffer == "b" and whole.is_gated else 1)
     ]
+    if region.gather and not problem.gather:
+        passes.append(_permuting(whole, region.gather.buffer))
+    elif region.gather and region.gather.is_scaled and problem.sums_groups:
+        other: Buffer = "b" if problem.gathers("a") else "a"
+        size = problem.buffer_bytes(other)
+        passes.append(estimates.elementwise(size // problem.element_bytes(other), 2 * size))
     seconds = estimates.seconds(passes, pace_of(device, problem.dtype))
     return candidate._replace(
         seconds=candidate.seconds + seconds, cautious_seconds=candidate.cautious_seconds + seconds
@@ -91,7 +101,7 @@ def _with_widening(candidate: Candidate, region: Region, xla: XlaRun, device: De
 
 def _is_sure_to_lose(family: Family, problem: Problem, xla: XlaRun, device: Device) -> bool:
     """Whether its cautious time must exceed XLA's time, as far as is known without costing it."""
-    if problem.has_narrow_operand:  # it spares a pass that `xla` does not count
+    if problem.has_narrow_operand or problem.gather:  # it spares a pass that `xla` does not count
         return False
     ratio = family.least_beside_xla(problem, device)
     return xla.seconds < (_SHORTEST_SECONDS if ratio is None else ratio * xla.product_seconds)
@@ -138,10 +148,13 @@ def _costed(
 
 def _sorting(ragged: Problem, pairs: int) -> Iterator[Work]:
     yield Work("sort", {"pairs": pairs})
-    for buffer in sorted_pairs.copied_buffers(ragged):
-        size = ragged.buffer_bytes(buffer)
-        loads = {"bytes": size, "elements": size / ragged.element_bytes(buffer)}
-        yield Work("gather", loads, size, _PERMUTING_DOUBT)
+    yield from (_permuting(ragged, buffer) for buffer in sorted_pairs.copied_buffers(ragged))
+
+
+def _permuting(ragged: Problem, buffer: Buffer) -> Work:
+    size = ragged.buffer_bytes(buffer)
+    loads = {"bytes": size, "elements": size / ragged.element_bytes(buffer)}
+    return Work("gather", loads, size, _PERMUTING_DOUBT)
 
 
 def doubt_of(device: Device, dtype: str) -> int:

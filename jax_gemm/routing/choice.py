@@ -12,6 +12,7 @@ from jax_gemm.families.family import Family
 from jax_gemm.model import narrow_forms, sorted_pairs
 from jax_gemm.model.device import TARGETS, Device
 from jax_gemm.model.elements import HALF_FLOATS
+from jax_gemm.model.forms import forms
 from jax_gemm.model.plan import Plan
 from jax_gemm.model.problem import Problem
 from jax_gemm.model.region import Region
@@ -108,13 +109,11 @@ def left_by_the_estimates(device: Device) -> Choice:
 
 
 def _by_name(named: Pinned, region: Region, unfused: Problem, device: Device) -> Problem | None:
-    """The first form that the family takes: fused before unfused, and narrow before wide."""
+    """The first form that the family takes: fused before unfused, and then as `forms` has it."""
     family = FAMILIES[named.name]
     preferred = (named.sorts_pairs and sorted_pairs.as_ragged(region.problem)) or region.problem
-    forms = (
-        x for whole in (preferred, unfused) for x in (*narrow_forms.forms(whole, region), whole)
-    )
-    wanted = (x for x in forms if named.narrow in (None, narrow_forms.narrow_sides(x)))
+    listed = (x for whole in (preferred, unfused) for x in forms(whole, region))
+    wanted = (x for x in listed if named.narrow in (None, narrow_forms.narrow_sides(x)))
     return next((x for x in map(family.posed, wanted) if not family.obstacle(x, device)), None)
 
 

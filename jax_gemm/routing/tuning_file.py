@@ -22,11 +22,12 @@ class Tuning(NamedTuple):
     speedup: float = 1  # of the whole tuned function, compared with the route that it had before
     sorted: bool = False  # it runs an indexed product as a ragged one
     narrow: str = ""  # the operands that it reads as codes: "a", "b" or "ab"
+    gathers: bool = False  # it reads a ragged operand's rows through their index
 
     @property
-    def way(self) -> tuple[str, bool, bool, str]:
+    def way(self) -> tuple[str, bool, bool, str, bool]:
         """The candidate that it names, in whatever configuration."""
-        return self.implementation, self.fused, self.sorted, self.narrow
+        return self.implementation, self.fused, self.sorted, self.narrow, self.gathers
 
 
 def path() -> Path:
@@ -53,7 +54,7 @@ def _cards(stored: Any) -> dict[str, dict[str, Tuning]]:
 
     def entry(x: Any) -> Tuning:
         name, fused, configuration, speedup = (x[field] for field in Tuning._fields[:4])
-        optional = bool(x.get("sorted")), str(x.get("narrow", ""))
+        optional = bool(x.get("sorted")), str(x.get("narrow", "")), bool(x.get("gathers"))
         return Tuning(str(name), bool(fused), configuration, float(speedup), *optional)
 
     try:
@@ -97,7 +98,7 @@ def store(card: str, entries: Mapping[str, Tuning]) -> None:
                 _cards(stored := json.loads(file.read_bytes()))
             for key, x in entries.items():
                 fields = x._replace(configuration=as_stored(x.configuration))._asdict()
-                for optional in ("sorted", "narrow"):
+                for optional in ("sorted", "narrow", "gathers"):
                     if not fields[optional]:
                         del fields[optional]
                 stored["cards"].setdefault(card, {})[key] = fields

@@ -84,6 +84,9 @@ def key_of(region: Region) -> str:
     for name, narrow, origin in zip("ab", region.narrows, region.origins, strict=True):
         if narrow and narrow.dtype != origin.narrow_dtype:
             flags[f"{name}-codes={narrow.dtype}:{narrow.group}"] = True
+    if gather := region.gather:
+        flags[f"gathered-{gather.buffer}{'-scaled' * gather.is_scaled}"] = True
+    flags |= {"permuted": problem.permutes, f"paired={problem.pairing}": problem.pairing}
     flags[f"then={region.fate.name.lower()}"] = region.fate <= Fate.MAPPED and not problem.grouping
     words += (word for word, is_set in flags.items() if is_set)
     return " ".join([*words, *(_epilogue_words(problem.epilogue) if problem.epilogue else ())])
@@ -113,7 +116,7 @@ def _tuning_of(candidate: Candidate, region: Region) -> Tuning:
     own = Tuning(
         candidate.name, is_fused, None, sorted=sorts, narrow=narrow_sides(candidate.problem)
     )
-    return DECLINED if is_declined else own
+    return DECLINED if is_declined else own._replace(gathers=bool(candidate.problem.gather))
 
 
 def obeyed(

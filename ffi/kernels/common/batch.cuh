@@ -29,8 +29,9 @@ Offsets locate(const Axis* axes, Index index) {
 }
 
 // Pair i multiplies matrix a[i] by matrix b[i], all in range. Matrix j of the result is pair j, or
-// with `starts` the sum of the pairs from starts[j] up to starts[j + 1]. A ragged product has
-// only `starts`, which rise and count rows. Null where absent.
+// with `starts` the sum of the pairs from starts[j] up to starts[j + 1]. In a ragged product
+// `starts` rise and count rows, and row i is read from row a[i] of a. If groups are summed, it is
+// read from row b[i] of b, and otherwise stored to row b[i] of the result. Null where absent.
 struct Indices {
   const int* a;
   const int* b;

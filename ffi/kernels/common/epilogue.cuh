@@ -1,7 +1,7 @@
 // The steps between a sum and the results: none, gemm's alpha and beta, or a fused formula. Each
 // Operand and Result is generated, and every result is laid out as the first is.
 //
-// Config: Out, kOperands, kResults, kAddend, kBatchInvariant.
+// Config: Out, kOperands, kResults, kAddend, kScalesRows, kBatchInvariant.
 #pragma once
 
 #include "common/elementwise.cuh"
@@ -10,7 +10,14 @@ namespace jax_gemm {
 
 struct EpilogueBuffers {
   void* results[Config::kResults];
-  const void* operands[Config::kOperands ? Config::kOperands : 1];
+  static constexpr int kOperandSlots = Config::kOperands ? Config::kOperands : 1;
+  const void* operands[kOperandSlots + Config::kScalesRows];
+
+  // What each row of a ragged a is multiplied by.
+  const float* row_scales() const {
+    return in_global_memory(
+        static_cast<const float*>(operands[kOperandSlots - !Config::kScalesRows]));
+  }
 
   template <int kNumber>
   auto* result() const {

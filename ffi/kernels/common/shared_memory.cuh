@@ -62,6 +62,27 @@ void copy_async_or_zero(T* shared, const T* global, bool wanted) {
   }
 }
 
+// Starts copying a piece, or zeros in its place. The rest of its cache line is brought into L2.
+template <int kBytes>
+void copy_piece_async(u32 target, const u8* source, bool wanted) {
+#define JAX_GEMM_COPY(level)                                                 \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; cp.async." level       \
+               ".shared.global.L2::128B [%0], [%1], %2, p; }" ::"r"(target), \
+               "l"(source), "n"(kBytes), "r"(u32{wanted})                    \
+               : "memory")
+  if constexpr (kBytes == kChunkBytes) {
+    JAX_GEMM_COPY("cg");
+  } else {
+    JAX_GEMM_COPY("ca");
+  }
+#undef JAX_GEMM_COPY
+}
+
+// Brings a cache line into L1.
+inline void prefetch_near(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
 inline void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

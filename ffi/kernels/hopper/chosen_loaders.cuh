@@ -33,14 +33,25 @@ struct PairLoader : TmaLoader<Config> {
 // the maps are of a window of 64 rows, whose first row is the batch coordinate, and a box that
 // overhangs the window gets zeros from the copy engine. It overhangs whichever end lets the window
 // stay inside the operand, which one always does if there are 128 rows.
+struct Window {
+  int first, end;  // the block's rows
+  int start;       // the window's first row
+  int shift;       // from there to the box's first line
+
+  Window(const Tile& tile, int k_block)
+      : first(tile.first + k_block * kBoxSide), end(min(first + kBoxSide, tile.end)) {
+    const int missing = kBoxSide - (end - first);
+    const bool ends_window = end >= kBoxSide;
+    start = ends_window ? end - kBoxSide : first;
+    shift = ends_window ? missing : -missing;
+  }
+};
+
 template <class Config>
 struct WindowLoader : TmaLoader<Config> {
   void load(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full) const {
-    const int first = tile.first + k_block * kBoxSide, end = min(first + kBoxSide, tile.end);
-    const int missing = kBoxSide - (end - first);
-    const bool ends_window = end >= kBoxSide;
-    const BatchIndex window = {ends_window ? end - kBoxSide : first};
-    this->load_from(tile, ends_window ? missing : -missing, a_boxes, b_boxes, full, window, window);
+    const Window window(tile, k_block);
+    this->load_from(tile, window.shift, a_boxes, b_boxes, full, {window.start}, {window.start});
   }
 };
 

@@ -70,6 +70,10 @@ struct Geometry : Warpgroups<Config> {
   static constexpr int kBBoxes = ceil_div(Config::kTileN, kBoxSide);
   static constexpr int kBStart = kABoxes * kBoxBytes, kPartBytes = kBStart + kBBoxes * kBoxBytes;
   static constexpr int kLoadedBytes = Config::kParts * kPartBytes + ScaleBoxes<Config>::kBytes;
+  static constexpr int kGatheredBoxes = Config::kGathersA * kABoxes + Config::kGathersB * kBBoxes;
+  static_assert(!(Config::kGathersA && Config::kClusterN > 1) &&
+                    !(Config::kGathersB && Config::kClusterM > 1),
+                "only the copy engine can multicast");
   // A consumer's.
   static constexpr int kSlabs = Config::kTileM / kSlabRows / Warpgroups<Config>::kConsumersATile;
   static_assert(Config::kTileN % 16 == 0 && Config::kTileN >= kBoxSide && kSlabs > 0);

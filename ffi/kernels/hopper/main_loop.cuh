@@ -6,6 +6,7 @@
 //
 //   Loader     prefetch()
 //              load(tile, k_block, a_boxes, b_boxes, full)  fills one stage, completing `full`
+//              choose(tile, k_block), gather(tile, k_block, stage)  if threads copy one operand
 //
 // Config: In, kTileM, kTileN, kDepthBytes, kSteps (fewer than a box has, if the sum is so short),
 // kPingPong, kLead, kStages, kClusterM, kClusterN, kAKMajor, kBKMajor, kParts, kGated,
@@ -32,6 +33,26 @@ void produce(Pipeline<Config> pipeline, Scheduler scheduler, const Loader& loade
     }
     if constexpr (Scheduler::kByWarp) __syncwarp();
   }
+  if (Geometry<Config>::kClusterSize > 1 && loads) pipeline.drain();
+}
+
+// The whole warpgroup runs this.
+template <class Config, class Scheduler, class Loader>
+void produce_gathering(Pipeline<Config> pipeline, Scheduler scheduler, Loader loader, int warp) {
+  const bool loads = elect_one() && warp == 0;
+  for (Tile tile; scheduler.next(tile);) {
+#pragma unroll 1
+    for (int k_block = 0; k_block < tile.k_blocks; ++k_block, pipeline.advance()) {
+      loader.choose(tile, k_block);  // its indices arrive during the wait for the stage
+      Barrier& full = pipeline.acquire_together(loads);
+      const u32 stage = pipeline.start();
+      if (loads) loader.load(tile, k_block, stage, stage + Geometry<Config>::kBStart, full);
+      __syncwarp();
+      loader.gather(tile, k_block, stage);
+      full.arrive_after_async_copies();
+    }
+  }
+  wait_for_async_copies();
   if (Geometry<Config>::kClusterSize > 1 && loads) pipeline.drain();
 }
 
@@ -90,11 +111,16 @@ void run_main_loop(const Scheduler& scheduler, const Loader& loader, const Epilo
   publish_barriers<Shape::kClusterSize>();
 
   // Three warpgroups start with 168 registers a thread, and the producer needs few of its own.
+  constexpr int kProducerRegisters = Config::kGathersA && Config::kGroupsRows ? 56 : 40;
   if (warp < 4) {
-    shrink_registers<40>();
-    if (warp == 0) produce(pipeline, scheduler, loader);
+    shrink_registers<kProducerRegisters>();
+    if constexpr (kGathers<Config>) {
+      produce_gathering(pipeline, scheduler, loader, warp);
+    } else {
+      if (warp == 0) produce(pipeline, scheduler, loader);
+    }
   } else {
-    grow_registers<232>();
+    grow_registers<(3 * 168 - kProducerRegisters) / kConsumers>();
     if constexpr (kWidensB<Config>) {
       consume_widening(pipeline, scheduler, epilogue, warp - 4, storage.scratch[warp - 4]);
     } else {

@@ -20,7 +20,7 @@ class Pipeline {
 
   void init_barriers() {
     for (int stage = 0; stage < Config::kStages; ++stage) {
-      barriers_.full[stage].init(1);
+      barriers_.full[stage].init(1 + kGathers<Config> * kWarpgroupThreads);
       // A multicast overwrites the stage in every block, so all their warps must have let it go.
       barriers_.empty[stage].init(4 * Shape::kConsumersATile * Shape::kClusterSize);
     }
@@ -47,6 +47,14 @@ class Pipeline {
     return barriers_.full[stage_];
   }
 
+  // Producer, every thread, if they gather. The one that `loads` has the copy engine do the rest.
+  Barrier& acquire_together(bool loads) {
+    barriers_.empty[stage_].wait(phase_ ^ 1);
+    constexpr int kBytes = Shape::kLoadedBytes - Shape::kGatheredBoxes * kBoxBytes;
+    if (loads) barriers_.full[stage_].arrive_expecting(kBytes);
+    return barriers_.full[stage_];
+  }
+
   // Producer: a block must not exit while another in its cluster can still signal its barriers.
   void drain() {
     for (int stage = 0; stage < Config::kStages; ++stage, advance()) {
@@ -54,7 +62,12 @@ class Pipeline {
     }
   }
 
-  void wait_until_full() { barriers_.full[stage_].wait(phase_); }
+  void wait_until_full() {
+    barriers_.full[stage_].wait(phase_);
+#ifndef NO_GATHER_FENCE
+    if constexpr (kGathers<Config>) fence_for_copy_engine();  // wgmma reads as that does
+#endif
+  }
 
   // Consumer, a whole warp.
   void release(int stage) {

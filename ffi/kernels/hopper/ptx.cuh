@@ -59,6 +59,12 @@ class Barrier {
                  : "memory");
   }
 
+  // One of the arrivals that it was made to count, once this thread's cp.async copies have landed.
+  void arrive_after_async_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   u32 address() const { return shared_address(this); }
 
  private:

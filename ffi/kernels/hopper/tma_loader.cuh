@@ -21,10 +21,11 @@ struct TmaLoader {
   const TensorMap& a;
   const TensorMap& b;
   const TensorMap* gate = nullptr;  // the second product's b, with kGated
+  int gate_column = 0;              // where that starts in its map
 
   void prefetch() const {
-    jax_gemm::prefetch(a);
-    jax_gemm::prefetch(b);
+    if constexpr (!Config::kGathersA) jax_gemm::prefetch(a);
+    if constexpr (!Config::kGathersB) jax_gemm::prefetch(b);
   }
 
   void load(const Tile& tile, int k_block, u32 a_boxes, u32 b_boxes, Barrier& full) const {
@@ -35,15 +36,17 @@ struct TmaLoader {
   void load_from(const Tile& tile, int k, u32 a_boxes, u32 b_boxes, Barrier& full,
                  BatchIndex a_batch, BatchIndex b_batch) const {
     using Shape = Geometry<Config>;
-    if (!(Config::kReduces && tile.keeps_a)) {
+    if (!Config::kGathersA && !(Config::kReduces && tile.keeps_a)) {
       load_operand<Shape::kABoxes, Config::kAKMajor, Config::kClusterN, Config::kABatchMask>(
           a, a_boxes, full, tile.row, k, a_batch);
     }
     constexpr int kBoxes = Shape::kBBoxes / (Config::kGated ? 2 : 1);
 #pragma unroll
-    for (int first = 0; first < Shape::kBBoxes; first += kBoxes) {
+    for (int first = 0; first < Shape::kBBoxes && !Config::kGathersB; first += kBoxes) {
+      const int column = Config::kInterleavesGate ? 2 * tile.column + first * kBoxSide
+                                                  : tile.column + (first ? gate_column : 0);
       load_operand<kBoxes, Config::kBKMajor, Config::kClusterM, Config::kBBatchMask>(
-          first ? *gate : b, b_boxes + first * kBoxBytes, full, tile.column, k, b_batch);
+          first ? *gate : b, b_boxes + first * kBoxBytes, full, column, k, b_batch);
     }
   }
 

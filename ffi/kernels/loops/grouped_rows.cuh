@@ -3,6 +3,7 @@
 // group, which touches only sums that are never stored.
 #pragma once
 
+#include "common/batch.cuh"
 #include "common/epilogue.cuh"
 #include "common/shared_memory.cuh"
 #include "loops/dense_scheduler.cuh"
@@ -76,17 +77,23 @@ class GroupScheduler {
 
 // Stores only the rows of a tile's own group, and at the end fills the rows of no group, whose sums
 // are zero. `Whole` is the store of a dense product. With kClipsRows it stops at the last row of
-// the layout that it is made with. Config also has kAlignedRows.
+// the layout that it is made with. Config also has kAlignedRows and kPermutesRows.
 template <class Config, class Whole>
 class GroupStore {
   using Out = typename Config::Out;
+  static_assert(!Config::kPermutesRows || (Whole::kClipsRows && Config::kResults == 1));
 
  public:
   static constexpr int kWarpBytes = Whole::kWarpBytes;
 
   GroupStore(Whole whole, const EpilogueBuffers& buffers, const StridedResult& layout,
-             const int* starts, int groups)
-      : whole_(whole), buffers_(buffers), layout_(layout), starts_(starts), groups_(groups) {}
+             const Indices& indices, int groups)
+      : whole_(whole),
+        buffers_(buffers),
+        layout_(layout),
+        starts_(indices.starts),
+        places_(indices.b),
+        groups_(groups) {}
 
   template <class Values>
   __forceinline__ void store(Tile tile, int row, const Values& values, u8* scratch) {
@@ -94,7 +101,11 @@ class GroupStore {
     tile.batch = {};
     if constexpr (Whole::kClipsRows) {
       const StridedResult clipped{tile.end, layout_.columns, layout_.row_stride};
-      Whole(buffers_.results, clipped).store(tile, row, values, scratch);
+      if constexpr (Config::kPermutesRows) {
+        Whole(buffers_.results, clipped, places_).store(tile, row, values, scratch);
+      } else {
+        Whole(buffers_.results, clipped).store(tile, row, values, scratch);
+      }
     } else if (row + kWarpRows <= tile.end) {
       whole_.store(tile, row, values, scratch);
     } else {
@@ -142,7 +153,9 @@ class GroupStore {
         chunk.at[lane] =
             Epilogue(buffers_).finish(typename Geometry<Config>::Sum{}, at * kWidth + lane);
       }
-      reinterpret_cast<Vector<Out, kWidth>*>(buffers_.result<0>())[at] = chunk;
+      const i64 place =
+          Config::kPermutesRows ? __ldg(places_ + at / per_row) * per_row + at % per_row : at;
+      reinterpret_cast<Vector<Out, kWidth>*>(buffers_.result<0>())[place] = chunk;
     }
   }
 
@@ -150,6 +163,7 @@ class GroupStore {
   const EpilogueBuffers& buffers_;
   const StridedResult& layout_;
   const int* starts_;
+  const int* places_;
   int groups_;
 };
 

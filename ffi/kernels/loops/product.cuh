@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/batch.cuh"
-#include "loops/formula_epilogue.cuh"
+#include "loops/group_epilogue.cuh"
 #include "loops/grouped_rows.cuh"
 #include "loops/mirror_epilogue.cuh"
 #include "loops/reducing.cuh"
@@ -18,10 +18,11 @@ void multiply(const Loader& loader, Store store, const EpilogueBuffers& buffers,
     run_main_loop<Config>(WalkScheduler<Config>(grid, c_layout.columns), loader,
                           ReducingEpilogue<Config>(buffers, c_layout, grid));
   } else if constexpr (Config::kGroupsRows) {
-    const GroupStore<Config, Store> own_rows(store, buffers, c_layout, indices.starts,
-                                             grid.batch_sizes[0]);
-    run_main_loop<Config>(GroupScheduler<Config>(grid, indices.starts), loader,
-                          FormulaEpilogue(own_rows, buffers, c_layout));
+    using OwnRows = GroupStore<Config, Store>;
+    const OwnRows own_rows(store, buffers, c_layout, indices, grid.batch_sizes[0]);
+    run_main_loop<Config>(
+        GroupScheduler<Config>(grid, indices.starts), loader,
+        GroupEpilogue<Config, OwnRows>({own_rows, buffers, c_layout}, buffers, indices));
   } else {
     const MirrorEpilogue<Config, FormulaEpilogue<Store>> epilogue({store, buffers, c_layout},
                                                                   buffers.result<0>(), c_layout);

@@ -8,6 +8,7 @@
 namespace jax_gemm {
 
 // Config also has kResultAlignment: the elements that every row starts and ends on a multiple of.
+// With kPermutesRows, row i goes to row places[i].
 template <class Config>
 class StagedStore {
   static constexpr int kWidth = Geometry<Config>::kWidth;
@@ -17,8 +18,8 @@ class StagedStore {
   static constexpr bool kClipsRows = true;
   static constexpr int kWarpBytes = kWarpRows * kPitch;
 
-  StagedStore(void* const* results, const StridedResult& layout)
-      : results_(results), layout_(layout) {}
+  StagedStore(void* const* results, const StridedResult& layout, const int* places = nullptr)
+      : results_(results), layout_(layout), places_(places) {}
 
   template <class Values>
   __forceinline__ void store(const Tile& tile, int row, const Values& values, u8* scratch) {
@@ -33,8 +34,16 @@ class StagedStore {
     const int own_row = lane / kRowLanes, own_column = lane % kRowLanes * kPerPiece;
     const int rows_left = static_cast<int>(layout_.rows) - row - own_row;
     const int columns_left = static_cast<int>(layout_.columns) - tile.column - own_column;
+    const int corner_row = Config::kPermutesRows ? 0 : row + own_row;
     Out* corner = static_cast<Out*>(results_[Values::kNumber]) +
-                  layout_.offset<Config::kBatchAxes>(tile.batch, row + own_row, tile.column);
+                  layout_.offset<Config::kBatchAxes>(tile.batch, corner_row, tile.column);
+    [[maybe_unused]] int places[ceil_div(kWarpRows, kRowsARound)];
+    if constexpr (Config::kPermutesRows) {
+#pragma unroll
+      for (int down = 0; down < kWarpRows; down += kRowsARound) {
+        places[down / kRowsARound] = down < rows_left ? __ldg(places_ + row + own_row + down) : 0;
+      }
+    }
     __builtin_assume(__isGlobal(corner));
     const auto staged = [&](int down, int across) {
       return reinterpret_cast<Out*>(scratch + down * kPitch) + across;
@@ -52,6 +61,9 @@ class StagedStore {
       Out* target = corner + first + own_column;
 #pragma unroll 4
       for (int down = 0; down < kWarpRows; down += kRowsARound) {
+        if constexpr (Config::kPermutesRows) {
+          target = corner + first + own_column + places[down / kRowsARound] * layout_.row_stride;
+        }
 #pragma unroll
         for (int across = 0; across < kColumns; across += kRowLanes * kPerPiece) {
           const Piece piece =
@@ -72,6 +84,7 @@ class StagedStore {
 
   void* const* results_;
   const StridedResult& layout_;
+  const int* places_;
 };
 
 }  // namespace jax_gemm

@@ -18,6 +18,10 @@ namespace jax_gemm {
 constexpr int kLineBytes = 128;  // of the caches, and across the banks of shared memory
 constexpr int kWarpRows = 16;    // an epilogue gets this many rows of a warp's sums at a time
 
+// Whether an index chooses the rows of one of a ragged product's operands.
+template <class Config>
+constexpr bool kGathers = Config::kGathersA || Config::kGathersB;
+
 constexpr int kMaxBatchAxes = 3;
 struct BatchIndex {
   int at[kMaxBatchAxes];

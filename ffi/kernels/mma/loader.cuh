@@ -1,7 +1,7 @@
 // Fills stages from strided operands, one block of k after another. Past any edge it gives zeros.
 #pragma once
 
-#include "mma/panel_copier.cuh"
+#include "mma/gathering_copier.cuh"
 
 namespace jax_gemm {
 
@@ -28,7 +28,7 @@ class StageLoader {
   template <int kSlices>
   void copy(u32 stage, int slice) {
     a_.template copy<kSlices, Shape::kAPanels>(stage, layouts_.a, layouts_.a.part_stride, slice);
-    const i64 between = Config::kGated ? buffers_.gate - buffers_.b : layouts_.b.part_stride;
+    const i64 between = Config::kGated ? gate_offset() : layouts_.b.part_stride;
     b_.template copy<kSlices, Shape::kBPanels>(stage + Shape::kBStart, layouts_.b, between, slice);
   }
 
@@ -45,15 +45,34 @@ class StageLoader {
              depth);
     b_.start(buffers_.b + layouts_.b.offset<Config::kBatchAxes>(b_batch), layouts_.b, tile.column,
              k, depth);
+    if constexpr (Config::kInterleavesGate) b_.spread_over_pairs(tile.column);
+  }
+
+  // Before `start_at`.
+  void read_through(const int* a_rows, const int* b_rows, int end) {
+    if constexpr (Config::kGathersA) a_.read_through(a_rows, end);
+    if constexpr (Config::kGathersB) b_.read_through(b_rows, end);
   }
 
   i64 depth() const { return layouts_.depth; }
 
  private:
+  template <bool kGathers, class Panel, class Lines>
+  using Copier = Either<kGathers, GatheringCopier<Shape, Panel>, PanelCopier<Shape, Panel, Lines>>;
+
+  i64 gate_offset() const {
+    constexpr i64 kSize = sizeof(typename Config::In);
+    if constexpr (Config::kInterleavesGate) return Shape::kWidth * kSize;
+    if constexpr (Config::kHalvesB) {
+      return layouts_.b.outer * (Config::kBKMajor ? layouts_.b.pitch : kSize);
+    }
+    return buffers_.gate - buffers_.b;
+  }
+
   const OperandBuffers& buffers_;
   const OperandLayouts& layouts_;
-  PanelCopier<Shape, typename Shape::APanel, typename Config::ALines> a_;
-  PanelCopier<Shape, typename Shape::BPanel, typename Config::BLines> b_;
+  Copier<Config::kGathersA, typename Shape::APanel, typename Config::ALines> a_;
+  Copier<Config::kGathersB, typename Shape::BPanel, typename Config::BLines> b_;
 };
 
 }  // namespace jax_gemm

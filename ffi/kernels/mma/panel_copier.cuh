@@ -22,22 +22,6 @@ struct OperandLayout {
   }
 };
 
-// Starts copying a piece, or zeros in its place. The rest of its cache line is brought into L2.
-template <int kBytes>
-void copy_piece_async(u32 target, const u8* source, bool wanted) {
-#define JAX_GEMM_COPY(level)                                                 \
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; cp.async." level       \
-               ".shared.global.L2::128B [%0], [%1], %2, p; }" ::"r"(target), \
-               "l"(source), "n"(kBytes), "r"(u32{wanted})                    \
-               : "memory")
-  if constexpr (kBytes == kChunkBytes) {
-    JAX_GEMM_COPY("cg");
-  } else {
-    JAX_GEMM_COPY("ca");
-  }
-#undef JAX_GEMM_COPY
-}
-
 // Starts copying the first `bytes` of a chunk, with zeros after them. It takes more instructions.
 inline void copy_bytes_async(u32 target, const u8* source, u32 bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
@@ -68,6 +52,13 @@ class PanelCopier {
               Panel::bytes_of(Panel::kKMajor ? k : outer) + own_byte();
     lines_left_ = (Panel::kKMajor ? outer_left : depth) - own_line();
     elements_left_ = (Panel::kKMajor ? depth : outer_left) - Panel::elements_in(own_byte());
+  }
+
+  // After `start`, for a b whose lines hold two products' columns in turn. Each warp is to get
+  // kWarpColumns neighbours, half of them from each panel.
+  void spread_over_pairs(int outer) {
+    const int own = Panel::elements_in(own_byte());
+    source_ += Panel::bytes_of(i64{outer} + own / Shape::kWidth * Shape::kWidth);
   }
 
   // The next of kSlices shares of a block's copies, for kPanels panels that start at `panels` in

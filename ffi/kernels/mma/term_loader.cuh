@@ -16,6 +16,7 @@ class TermLoader : public StageLoader<Config> {
   TermLoader(const Base& base, const Indices& indices) : Base(base), indices_(indices) {}
 
   void start(const Tile& tile) {
+    if constexpr (kGathers<Config>) this->read_through(indices_.a, indices_.b, tile.end);
     if constexpr (Config::kIndexed) {
       run_ = tile;
       start_pair();

@@ -23,7 +23,12 @@ def scaling_operands(problem: Problem) -> Pointers:
 def epilogue_buffers(problem: Problem, target: int | None = None) -> Pointers:
     """`target` is the position of the buffer that takes the first result's place, if one does."""
     first, *others = problem.signature.results
-    return Pointers((target or first, *others, *(problem.signature.broadcasts or [None])))
+    scales = problem.signature.a_factors if problem.scales_rows else ()
+    return Pointers((target or first, *others, *(problem.signature.broadcasts or [None]), *scales))
+
+
+def gate_position(problem: Problem) -> int | None:
+    return problem.position("b") if problem.pairing else problem.signature.gate
 
 
 def indices(problem: Problem) -> Pointers:

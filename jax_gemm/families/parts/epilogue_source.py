@@ -39,6 +39,9 @@ def epilogue_config(problem: Problem) -> dict[str, int]:
         "kResults": len(problem.result_dtypes),
         "kAddend": -1 if addend is None else addend,
         "kGated": problem.is_gated,
+        "kHalvesB": problem.pairing == "halves",
+        "kInterleavesGate": problem.pairing == "interleaved",
+        "kScalesRows": problem.scales_rows,
         "kReduces": problem.reduces,
         "kHoldsOperands": False,
     }

@@ -10,7 +10,7 @@ from jax_gemm.model.device import Device
 from jax_gemm.model.elements import CHUNK_BYTES, STORED
 from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.plan import Argument, Launch, Passes, Repack, Words
-from jax_gemm.model.problem import Feature, Problem
+from jax_gemm.model.problem import Buffer, Feature, Problem
 
 FEATURES = {
     Feature.SCALING,
@@ -18,6 +18,7 @@ FEATURES = {
     Feature.INDICES,
     Feature.SUMMED_PAIRS,
     Feature.GROUPS,
+    Feature.CHOSEN_ROWS,
     Feature.EPILOGUE,
     Feature.REDUCTION,
     Feature.GATE,
@@ -26,6 +27,7 @@ FEATURES = {
     Feature.FP8_RESULT,
 }
 _LEAST_SIDE = 64
+_LONGEST_GATHERED_ROW = 2**27  # so that its bytes count in 32 bits
 
 
 def refusal(staged: Problem, repacks: Mapping[int, Repack], least_depth: int) -> str | None:
@@ -36,6 +38,7 @@ def refusal(staged: Problem, repacks: Mapping[int, Repack], least_depth: int) ->
     if len(staged.batch) > MAX_BATCH_AXES:
         return f"its batch does not reduce to {MAX_BATCH_AXES} axes"
     cause = reducing.refusal(staged) or _epilogue_refusal(staged, repacks)
+    cause = cause or _rows_refusal(staged, repacks)
     return cause or arguments.extent_refusal(staged, _LEAST_SIDE)
 
 
@@ -52,6 +55,32 @@ def _epilogue_refusal(staged: Problem, repacks: Mapping[int, Repack]) -> str | N
     if epilogue.is_gated and (staged.b.position == 0 or staged.position("b") in repacks):
         return "it reads a second b only in place, and along the result's rows"
     return None
+
+
+def _rows_refusal(staged: Problem, repacks: Mapping[int, Repack]) -> str | None:
+    def is_in_chunks(length: int, buffer: Buffer) -> bool:
+        return length * staged.element_bytes(buffer) % CHUNK_BYTES == 0
+
+    if (gather := staged.gather) is not None:
+        length, _ = gathered_rows(staged)
+        is_whole = is_in_chunks(length, gather.buffer) and length <= _LONGEST_GATHERED_ROW
+        if staged.position(gather.buffer) in repacks or not is_whole:
+            return f"it gathers only rows that are contiguous, in pieces of {CHUNK_BYTES} bytes"
+    if (staged.permutes or staged.pairing) and staged.has_narrow_operand:
+        return "beside codes, it neither permutes rows nor takes two products from one b"
+    if staged.permutes and not is_in_chunks(staged.n.size, "c"):
+        return f"it permutes only rows that are in pieces of {CHUNK_BYTES} bytes"
+    if staged.pairing and not is_in_chunks(staged.n.size, "b"):
+        return f"two products that share a b must each have pieces of {CHUNK_BYTES} bytes of a row"
+    return None
+
+
+def gathered_rows(problem: Problem) -> tuple[int, int]:
+    """The elements in each row that is gathered, and its bytes."""
+    assert problem.gather is not None
+    buffer = problem.gather.buffer
+    length = problem.outer(buffer).size if problem.sums_groups else problem.k_size
+    return length, length * problem.element_bytes(buffer)
 
 
 def copies(staged: Problem, repacks: Mapping[int, Repack]) -> list[Work]:

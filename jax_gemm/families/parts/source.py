@@ -36,6 +36,9 @@ def kernel_source(header: str, problem: Problem, config: Fields, preamble: str =
         "kSumsPairs": problem.sums_pairs,
         "kGroupsRows": problem.groups_rows,
         "kSumsGroups": problem.sums_groups,
+        "kGathersA": problem.gathers("a"),
+        "kGathersB": problem.gathers("b"),
+        "kPermutesRows": problem.permutes,
         "kBatchInvariant": problem.batch_invariant,
         **epilogue_config(problem),
     }

@@ -49,7 +49,7 @@ def _unclustered(problem: Problem, device: Device) -> list[Tiling]:
 def _options(problem: Problem, number: int, alone: Tiling) -> Iterator[_Option]:
     """The legal configurations with the tile of `alone`, which has this number in the listing."""
     tile, both_triangles = (alone.tile_m, alone.tile_n, alone.ping_pong), alone.problem != problem
-    for place, cluster in enumerate(alone.cluster_shapes if alone.is_legal else ()):
+    for place, cluster in enumerate(alone.legal_clusters):
         whole = type(alone)(alone.problem, alone.device, alone.aligned_result, *tile, *cluster)
         for shares_sums, tiling in ((False, whole), (True, whole.with_partial_sums())):
             if tiling:

@@ -128,6 +128,8 @@ class Tiling(TileGrid):
         # The copy engine stores whole lines, which must not reach into the next tile.
         if self.aligned_result and self.width < line:
             return False
+        if problem.permutes and self.width % line:
+            return False
         # A line that overlaps the one before would read an addend that has been overwritten.
         in_place = self.aligned_result and problem.last_steps and problem.last_steps.in_place
         if (in_place and self.width % line) or (problem.is_gated and self.width % BOX_SIDE):
@@ -136,6 +138,13 @@ class Tiling(TileGrid):
         if problem.multiplies_codes:  # a stage's own sums take registers until the epilogue
             return sums <= self._most_sums and sums + self.tile_n // 2 <= 192
         return sums <= self._most_sums
+
+    @property
+    def legal_clusters(self) -> list[tuple[int, int]]:
+        """Only the copy engine can multicast, so no cluster shares a gathered operand."""
+        a, b = map(self.problem.gathers, BUFFERS[:2])
+        shapes = self.cluster_shapes if self.is_legal else ()
+        return [(m, n) for m, n in shapes if not ((a and n > 1) or (b and m > 1))]
 
     @property
     def scales_by_box(self) -> bool:
@@ -153,7 +162,7 @@ class Tiling(TileGrid):
         stages_bytes = self.aligned_result and (
             problem.element_bytes("c") == 1 or problem.stores_fp8
         )
-        if problem.scaling or problem.gram or stages_bytes:
+        if problem.scaling or problem.gram or stages_bytes or problem.scales_rows:
             return 128
         if epilogue is None:
             return 192
@@ -192,11 +201,13 @@ class Tiling(TileGrid):
     @property
     def stores_boxes(self) -> bool:
         """Whether the copy engine stores the results."""
-        return self.aligned_result
+        return self.aligned_result and not self.problem.permutes
 
     @property
     def _store_bytes(self) -> int:
         """The scratch that a warp's stores need."""
+        if self.problem.permutes:
+            return tile_grid.STAGED_BYTES
         unaligned = 8 * (512 + max(16, 8 * self.problem.element_bytes("c")))
         return 2 * WARP_ROWS * _LINE_BYTES if self.aligned_result else unaligned
 

@@ -1,0 +1,51 @@
+// Takes the place of a PanelCopier, for a ragged operand whose rows an index chooses.
+#pragma once
+
+#include "loops/row_gatherer.cuh"
+#include "mma/panel_copier.cuh"
+
+namespace jax_gemm {
+
+template <class Shape, class Panel>
+class GatheringCopier {
+ public:
+  // Before each `start`. The tile's group ends at `end`.
+  void read_through(const int* indices, int end) {
+    indices_ = indices;
+    end_ = end;
+  }
+
+  void start(const u8* matrix, const OperandLayout& layout, int outer, i64 k, int depth) {
+    matrix_ = matrix;
+    row_ = Panel::kKMajor ? outer : k;
+    start_ = Panel::kKMajor ? k : outer;
+    length_ = Panel::kKMajor ? k + depth : layout.outer;
+    gatherer_.choose(indices_, row_, 0, end_);
+  }
+
+  template <int kSlices, int kPanels>
+  void copy(u32 panel, const OperandLayout& layout, i64, int slice) const {
+    static_assert(kPanels == 1);
+    gatherer_.template copy<kSlices>(panel, matrix_, layout.pitch, start_, length_, slice);
+  }
+
+  void advance(const OperandLayout&) {
+    if constexpr (Panel::kKMajor) {
+      start_ += Shape::kBlockDepth;
+    } else {
+      row_ += Shape::kBlockDepth;
+      gatherer_.choose(indices_, row_, 0, end_);
+      // Every warp needs a block's indices as soon as it has passed the barrier.
+      const int later = row_ + Shape::kBlockDepth + threadIdx.x % Shape::kBlockDepth;
+      if (later < end_) prefetch_near(indices_ + later);
+    }
+  }
+
+ private:
+  const int* indices_;
+  const u8* matrix_;
+  int row_, end_, start_, length_;
+  RowGatherer<Panel, Shape::kThreads> gatherer_;
+};
+
+}  // namespace jax_gemm

@@ -1,0 +1,64 @@
+"""Finds the two products that a program cuts out of one, as when gate and up share a weight."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_gemm.model.problem import Pairing
+from jax_gemm.rewriting.graph import Eqn, Graph
+from jax_gemm.rewriting.patterns import aval_of
+
+
+class Pair(NamedTuple):
+    pairing: Pairing
+    cuts: list[Eqn]
+    halves: list[Any]
+
+
+def pair_in(graph: Graph, matrix: Any) -> Pair | None:
+    """None unless the matrix is used only as its halves, or as its even and its odd columns."""
+    rows, width = aval_of(matrix).shape
+    cuts: list[Eqn] = []
+    found: list[tuple[Any, np.ndarray]] = []
+    waiting = [(matrix, np.arange(width)[None])]  # each with the columns that a row of it holds
+    while waiting:
+        var, columns = waiting.pop()
+        if aval_of(var).shape == (rows, width / 2):
+            found.append((var, columns[0]))
+            continue
+        if graph.is_returned(var) or aval_of(var).shape[:1] != (rows,):
+            return None
+        for eqn in graph.users(var):
+            if (pieces := _cut(eqn, columns)) is None:
+                return None
+            cuts.append(eqn)
+            waiting += zip(eqn.outvars, pieces, strict=True)
+    found.sort(key=lambda x: x[1][0])
+    every = np.arange(width - width % 2)
+    ways: dict[Pairing, Any] = {
+        "halves": every.reshape(2, -1),
+        "interleaved": every.reshape(-1, 2).T,
+    }
+    taken = [columns for _, columns in found]
+    pairing = next((name for name, x in ways.items() if np.array_equal(taken, x)), None)
+    return pairing and Pair(pairing, cuts, [var for var, _ in found])
+
+
+def _cut(eqn: Eqn, columns: np.ndarray) -> list[np.ndarray] | None:
+    """What the equation makes of one row, if it only cuts or reshapes each row alike."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in ("slice", "split", "unstack", "squeeze", "reshape"):
+        return None
+    shapes = [aval_of(x).shape for x in eqn.outvars]
+    if any(x[:1] != aval_of(eqn.invars[0]).shape[:1] for x in shapes) or params.get("axis") == 0:
+        return None
+    if name == "slice":
+        steps = params["strides"] or [1] * columns.ndim
+        _, *bounds = map(slice, params["start_indices"], params["limit_indices"], steps)
+        return [columns[:, *bounds]]
+    if name == "split":
+        return np.split(columns, np.cumsum(params["sizes"])[:-1], params["axis"])
+    if name == "unstack":
+        return list(np.moveaxis(columns, params["axis"], 0))
+    is_transposed = name == "reshape" and params["dimensions"]
+    return None if is_transposed else [columns.reshape(1, *shapes[0][1:])]

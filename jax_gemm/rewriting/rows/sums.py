@@ -1,0 +1,79 @@
+"""Turns a scatter of rows into a gather and a sum, which needs no atomics."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_gemm.lowering.arithmetic import sum_type
+from jax_gemm.lowering.indexed_rows import rows_at, unpermuted
+from jax_gemm.ops.bilinear import ProductOptions
+from jax_gemm.ops.indexed_primitive import indexed_product
+from jax_gemm.ops.shortcut import Shortcut, Withdrawn
+from jax_gemm.rewriting.graph import Graph, free_variables
+from jax_gemm.rewriting.patterns import is_zeros
+from jax_gemm.rewriting.rows.indices import Indices
+from jax_gemm.rewriting.rows.moves import Move
+from jax_gemm.rewriting.scatters import targets_of
+from jax_gemm.routing.request import Request
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Summed(Shortcut):
+    move: Move
+    inputs: tuple[Any, ...]
+    repeats: int | None  # of every row in the index, if that is known
+    replaces_the_table: bool
+    request: Request
+    has_rules = False
+
+    def __call__(self, *values: Any) -> list[jax.Array]:
+        given, move = dict(zip(self.inputs, values, strict=True)), self.move
+        index = given[move.index].ravel()
+        rows = given[move.rows].reshape(len(index), -1)
+        sums = self._in_equal_runs(rows, index) if self.repeats else self._in_any_runs(rows, index)
+        return [(sums if self.replaces_the_table else given[move.table] + sums).astype(rows.dtype)]
+
+    def _in_equal_runs(self, rows: jax.Array, index: jax.Array) -> jax.Array:
+        """XLA makes one loop of the gather and the sum."""
+        if self.repeats == 1:
+            return unpermuted(rows, index)
+        order = jnp.argsort(index.astype("int32"), dtype="int32").reshape(-1, self.repeats)
+        return rows_at(rows, order).sum(1, sum_type(rows.dtype))
+
+    def _in_any_runs(self, rows: jax.Array, index: jax.Array) -> jax.Array:
+        """As products of 1 and a row. The caller did not write them, so names no family."""
+        count, request = self.move.table_rows, Request(self.request.name and "native")
+        options = ProductOptions(
+            rows.dtype, (lax.Precision.HIGHEST,) * 2, request._replace(recognised=True)
+        )
+        targets = {"c": targets_of(self.move.eqn, index, count)}
+        ones = jnp.ones((len(rows), 1, 1), rows.dtype)
+        return indexed_product(options, ones, rows[:, None], targets, count)[:, 0]
+
+    def on_a_mesh(self) -> Shortcut:
+        return Withdrawn()
+
+    def inside(self, outer: Request) -> Shortcut:
+        request = self.request.filled_by(outer)
+        return dataclasses.replace(self, request=request) if request.regroups else Withdrawn()
+
+
+def gather_instead(
+    graph: Graph, indices: Indices, move: Move, request: Request, is_replaced: bool
+) -> None:
+    """`is_replaced` says that the scatter `replaces_the_table`."""
+    eqn, repeats = move.eqn, indices.repeats(move.index, move.table_rows)
+    if move.rows is move.table:
+        return
+    # With few rows for a large table, XLA updates just those in place.
+    if move.moved_rows < move.table_rows or (eqn.primitive is lax.scatter_p and repeats != 1):
+        return
+    plain = [x for x in [graph.producer(move.table)] if x and is_zeros(x)] + [eqn]
+    inputs = free_variables(plain)
+    fast = _Summed(move, tuple(inputs), repeats, is_replaced, request)
+    piece = graph.piece(inputs, plain, eqn.outvars)
+    graph.substitute(eqn, graph.shortcut(eqn, piece, fast, eqn.outvars))
+    graph.prune(eqn.invars)
