@@ -6,7 +6,7 @@ from jax import lax
 
 
 def rows_at(array: jax.Array, index: jax.Array) -> jax.Array:
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def inverted(order: jax.Array) -> jax.Array:

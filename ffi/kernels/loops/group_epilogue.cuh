@@ -27,38 +27,41 @@ class GroupEpilogue : public FormulaEpilogue<Store> {
     }
   }
 
-  __forceinline__ void store(const Tile& tile, int row, const SlabSums& sums, u8* scratch) {
-    if constexpr (Config::kScalesRows || Config::kInterleavesGate) {
-      SlabSums ready;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int own = min(row + 8 * half + lane_index() / 4, tile.end - 1);
-        const auto scaled = [&, scale = scale_of(own)](int at) { return sums[at] * scale; };
-#pragma unroll
-        for (int at = 2 * half; at < kSums; at += Config::kInterleavesGate ? 8 : 4) {
-          if constexpr (Config::kInterleavesGate) {
-            const int place = at / 8 * 4 + 2 * half;
-            deal(scaled(at), scaled(at + 4), ready + place);
-            deal(scaled(at + 1), scaled(at + 5), ready + kSums / 2 + place);
-          } else {
-            ready[at] = scaled(at);
-            ready[at + 1] = scaled(at + 1);
-          }
-        }
-      }
-      Base::store(tile, row, ready, scratch);
-    } else {
-      Base::store(tile, row, sums, scratch);
-    }
+  // It changes the sums in place, since wgmma keeps their registers from one tile to the next.
+  __forceinline__ void store(const Tile& tile, int row, SlabSums& sums, u8* scratch) {
+    if constexpr (Config::kScalesRows) scale(sums, row, tile.end);
+    if constexpr (Config::kInterleavesGate) separate(sums);
+    Base::store(tile, row, sums, scratch);
   }
 
  private:
   using Sum = typename Shape::Sum;
   static constexpr int kSums = sizeof(SlabSums) / sizeof(Sum);
 
-  Sum scale_of(int row) const {
-    if constexpr (Config::kScalesRows) return __ldg(buffers_.row_scales() + row);
-    return 1;
+  __forceinline__ void scale(SlabSums& sums, int row, int end) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own = min(row + 8 * half + lane_index() / 4, end - 1);
+      const float factor = __ldg(buffers_.row_scales() + own);
+#pragma unroll
+      for (int at = 2 * half; at < kSums; at += 4) {
+        sums[at] *= factor;
+        sums[at + 1] *= factor;
+      }
+    }
+  }
+
+  // Puts the even columns in the left half and the odd ones in the right, as a gated tile has them.
+  static __forceinline__ void separate(SlabSums& sums) {
+    SlabSums apart;
+#pragma unroll
+    for (int pair = 0; pair < kSums / 4; ++pair) {
+      const int at = pair / 2 * 8 + pair % 2 * 2;
+      deal(sums[at], sums[at + 4], apart + 2 * pair);
+      deal(sums[at + 1], sums[at + 5], apart + kSums / 2 + 2 * pair);
+    }
+#pragma unroll
+    for (int at = 0; at < kSums; ++at) sums[at] = apart[at];
   }
 
   // Of one product's eight columns, lane q of a row's four has q and 4 + q. It gets 2q and 2q + 1.

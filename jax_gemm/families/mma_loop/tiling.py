@@ -142,6 +142,10 @@ class Tiling(TileGrid):
             return 16 if has_more_sums or self.parts > 2 or self.depth_bytes > DEPTHS[0] else 32
         is_long = problem.epilogue is not None and problem.epilogue.cost > LONG_EPILOGUE
         holds_more = problem.dtype == "float32" and self.depth_bytes > DEPTHS[0]
+        has_several_results = len(problem.result_dtypes) > 1
+        holds_more |= bool(
+            problem.gather and (problem.permutes or problem.scales_rows or has_several_results)
+        )
         if narrow := problem.b.narrow:  # its factors take registers
             has_many = narrow.factors * narrow.factor_bytes > 2 or problem.is_gated
             has_many |= bool(narrow.code.exponent_bits and 0 < narrow.group < self.depth)

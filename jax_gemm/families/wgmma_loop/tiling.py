@@ -21,6 +21,7 @@ _BARRIER_BYTES = 16  # for each stage, and for the consumers' turns
 _SWIZZLE_PERIOD_BYTES = 8 * _LINE_BYTES
 _CONSUMER_WARPS = 8
 _MAX_STAGES = 8
+_MOST_GATHERED_ROWS = 128
 STEPS_A_BLOCK = 4
 
 # Rows, columns, and whether the consumers take alternate tiles. A thread holds at most 192 sums.
@@ -128,7 +129,9 @@ class Tiling(TileGrid):
         # The copy engine stores whole lines, which must not reach into the next tile.
         if self.aligned_result and self.width < line:
             return False
-        if problem.permutes and self.width % line:
+        # The producer holds the indices of a tile's gathered rows in its few registers.
+        has_many_rows = problem.groups_rows and problem.gather and self.tile_m > _MOST_GATHERED_ROWS
+        if has_many_rows or (problem.permutes and self.width % line):
             return False
         # A line that overlaps the one before would read an addend that has been overwritten.
         in_place = self.aligned_result and problem.last_steps and problem.last_steps.in_place
