@@ -1,4 +1,4 @@
-"""Trains a top-2 mixture-of-experts layer with Optax, on `ragged_dot` and on JAX's own.
+"""Trains a top-2 mixture-of-experts layer with Optax, on `expert_mlp` and in plain JAX.
 
 Prints the time and the peak memory of a step for both, and checks that their losses agree.
 """
@@ -16,36 +16,41 @@ import optax
 
 import jax_gemm
 
-Product = Callable[..., jax.Array]
+Experts = Callable[..., jax.Array]
 Weights = dict[str, jax.Array]
 CHOSEN = 2
 STEPS = 12
 OPTIMISER = optax.adam(1e-3)
 
 
-def layer(product: Product, weights: Weights, tokens: jax.Array) -> jax.Array:
+def by_hand(
+    tokens: jax.Array, up: jax.Array, down: jax.Array, experts: jax.Array, shares: jax.Array
+) -> jax.Array:
     """Sorts the tokens by expert, so that each expert's rows are one group."""
+    order, sizes = jnp.argsort(experts.ravel()), jnp.bincount(experts.ravel(), length=len(up))
+    hidden = jax.nn.gelu(jax.lax.ragged_dot(tokens[order // CHOSEN], up, sizes))
+    answers = jax.lax.ragged_dot(hidden, down, sizes)[jnp.argsort(order)]
+    return (answers.reshape(*experts.shape, -1) * shares[..., None]).sum(axis=1)
+
+
+def layer(mlp: Experts, weights: Weights, tokens: jax.Array) -> jax.Array:
     scores, experts = jax.lax.top_k(tokens.astype("float32") @ weights["router"], CHOSEN)
-    order = jnp.argsort(experts.ravel())
-    sizes = jnp.bincount(experts.ravel(), length=len(weights["up"]))
     up, down = (weights[name].astype(tokens.dtype) for name in ("up", "down"))
-    rows = product(jax.nn.gelu(product(tokens[order // CHOSEN], up, sizes)), down, sizes)
-    answers = rows.at[jnp.argsort(order)].get(unique_indices=True).reshape(*experts.shape, -1)
-    return (answers * jax.nn.softmax(scores)[..., None]).sum(axis=1)
+    return mlp(tokens, up, down, experts, jax.nn.softmax(scores))
 
 
-def step(product: Product, weights: Weights, state: Any, tokens: jax.Array) -> Any:
+def step(mlp: Experts, weights: Weights, state: Any, tokens: jax.Array) -> Any:
     def loss(weights: Weights) -> jax.Array:
-        return jnp.mean((layer(product, weights, tokens) - jnp.sin(tokens)) ** 2)
+        return jnp.mean((layer(mlp, weights, tokens) - jnp.sin(tokens)) ** 2)
 
     value, gradients = jax.value_and_grad(loss)(weights)
     updates, state = OPTIMISER.update(gradients, state)
     return optax.apply_updates(weights, updates), state, value
 
 
-def train(name: str, product: Product, weights: Weights, tokens: jax.Array) -> np.ndarray:
+def train(name: str, mlp: Experts, weights: Weights, tokens: jax.Array) -> np.ndarray:
     state = OPTIMISER.init(weights)
-    compiled = jax.jit(functools.partial(step, product)).lower(weights, state, tokens).compile()
+    compiled = jax.jit(functools.partial(step, mlp)).lower(weights, state, tokens).compile()
     losses, seconds = [], []
     for _ in range(STEPS):
         start = time.perf_counter()
@@ -79,12 +84,14 @@ def main() -> int:
     }
     tokens = jnp.asarray(rng.standard_normal((count, width)), "bfloat16")
 
-    ours = functools.partial(jax_gemm.ragged_dot, implementation=implementation)
+    ours = functools.partial(
+        jax_gemm.expert_mlp, activation=jax.nn.gelu, implementation=implementation
+    )
     products = jax_gemm.explain(functools.partial(layer, ours))(weights, tokens).products
     print(f"{count} tokens of width {width}, and {experts} experts, on {device.device_kind}")
     print(f"the experts ran on: {products[0].implementation}")
     losses = train("jax_gemm", ours, weights, tokens)
-    expected = train("JAX", jax.lax.ragged_dot, weights, tokens)
+    expected = train("JAX", by_hand, weights, tokens)
 
     agrees = np.allclose(losses, expected, rtol=0.01) and losses[-1] < losses[0]
     print("the answer is right" if agrees else "THE ANSWER IS WRONG")

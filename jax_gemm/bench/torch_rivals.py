@@ -1,5 +1,6 @@
-"""PyTorch's quantised products, on our operands in the layouts that PyTorch 2.11 asks for."""
+"""PyTorch's quantised products and expert layer, in the layouts that PyTorch 2.11 asks for."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -29,14 +30,14 @@ def _torch() -> Any:
     return torch
 
 
-def _call_and_result(torch: Any, product: Callable[[], Any]) -> tuple[timing.Call, jax.Array]:
+def _call_and_result(torch: Any, product: Callable[[], Any]) -> tuple[timing.Call, Any]:
     def call() -> Queued:
         product()
         return Queued(torch)
 
     result = product()
     torch.cuda.synchronize()
-    return call, jnp.from_dlpack(result)
+    return call, jax.tree.map(jnp.from_dlpack, result)
 
 
 @jax.jit
@@ -75,6 +76,30 @@ def _fp8_blocks(lhs: Any, rhs: Any) -> tuple[timing.Call, jax.Array]:
     # All but the first must be stored by columns.
     arguments = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn).T, a_scales.T, b_scales.T
     return _call_and_result(torch, lambda: torch._scaled_mm(*arguments, out_dtype=torch.bfloat16))
+
+
+def _experts(trains: bool, *operands: jax.Array) -> tuple[timing.Call, Any]:
+    """In eager mode, on its grouped product, with no wait for the host."""
+    torch = _torch()
+    *arrays, experts = map(torch.from_dlpack, jax.block_until_ready(operands))
+    x, w_in, w_out, weights = arrays = [each.requires_grad_(trains) for each in arrays]
+    numbers = torch.arange(len(w_in), dtype=experts.dtype, device=x.device)
+
+    def layer() -> Any:
+        keys, order = experts.flatten().sort()
+        ends = torch.searchsorted(keys, numbers, right=True, out_int32=True)
+        gate, up = torch._grouped_mm(x[order // experts.shape[1]], w_in, ends).chunk(2, 1)
+        y = torch._grouped_mm(torch.nn.functional.silu(gate) * up, w_out, ends)
+        y = torch.bmm(weights[:, None], y[order.argsort()].view(*experts.shape, -1))[:, 0]
+        if not trains:
+            return y.contiguous()
+        return tuple(x.contiguous() for x in torch.autograd.grad((y.float() ** 2).mean(), arrays))
+
+    return _call_and_result(torch, layer)
+
+
+def expert_layer(trains: bool) -> Rival:
+    return Rival("torch", functools.partial(_experts, trains))
 
 
 INT4 = Rival("torch", _int4)

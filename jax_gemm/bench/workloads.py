@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_gemm.bench import context, libraries, programs, quantised, reduced
+from jax_gemm.bench import context, layers, libraries, programs, quantised, reduced
 from jax_gemm.model.elements import ELEMENTS
 from jax_gemm.routing.request import Pinned
 
@@ -255,6 +255,7 @@ FAMILIES: dict[str, Sequence[Row]] = {
     "context": context.CONTEXT,
     "quantised": quantised.QUANTISED,
     "reduced": reduced.REDUCED,
+    "layers": layers.LAYERS,
     "libraries": libraries.LIBRARIES,
     "invariant": [
         Workload(None, dtype, m, 4096, 4096, precision=precision, operation="invariant")
@@ -267,5 +268,5 @@ FAMILIES: dict[str, Sequence[Row]] = {
     ],
 }
 
-_ONLY_BY_NAME = ("tiny-sizes", "quantised", "reduced", "libraries")
+_ONLY_BY_NAME = ("tiny-sizes", "quantised", "reduced", "layers", "libraries")
 DEFAULT_FAMILIES = tuple(family for family in FAMILIES if family not in _ONLY_BY_NAME)

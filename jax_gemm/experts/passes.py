@@ -130,7 +130,8 @@ def _backward(
     (x, w_in, w_out), to_operands = jax.vjp(steps.operands, *arrays[:3])
     weights = routes.of_pairs(routes.held(arrays.weights))[:, None].astype(wide)
     rows = routes.of_tokens(cotangent)
-    unweighted = product(rows, w_out.mT).astype(wide)
+    # Its uses are a sum and a concatenation, so an epilogue would only store more for XLA to read.
+    unweighted = lax.optimization_barrier(product(rows, w_out.mT)).astype(wide)
 
     hidden, to_parts = jax.vjp(steps.hidden, parts, arrays.captured)
     of_parts, of_captured = to_parts((unweighted * weights).astype(x.dtype))

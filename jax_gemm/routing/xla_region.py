@@ -18,6 +18,7 @@ from jax_gemm.routing import xla_speed
 # The most instructions counted for one epilogue step. The rest are slow paths, seldom taken.
 _MOST_INSTRUCTIONS = 16
 _LONG_ROW = 32  # XLA gives a shorter sum to a single thread
+_SHORT_ATOMICS_EFFORT = 6  # how much slower its scatter adds rows of 16-bit floats
 _WIDENING_EFFORT = 1.35  # how much harder a kernel of XLA's works if it also widens codes
 
 
@@ -205,7 +206,9 @@ def _after(region: Region, plain: Problem, is_loop: bool) -> list[Work]:
         # The scatter adds into an array of zeros, which in our own fallback has at least 32 bits.
         is_widened = size < 4 and not region.is_recognised
         around = estimates.elementwise(0, problem.outputs * (size + 8 * is_widened))
-        loads = {"elements": plain.outputs, "read elements": plain.outputs * (not is_loop)}
+        adds_short_floats = size == 2 and not is_widened and problem.m.size * problem.k_size == 1
+        added = plain.outputs * (_SHORT_ATOMICS_EFFORT if adds_short_floats else 1)
+        loads = {"elements": added, "read elements": plain.outputs * (not is_loop)}
         return [Work("scatter", loads), around]
     if problem.gram:
         return [estimates.copy(problem.outputs, size, transposes=True)] * (not region.is_recognised)

@@ -77,6 +77,17 @@ def test_the_reduced_programs_are_checked_and_reduced(capsys, monkeypatch, targe
     assert "linear_cross_entropy" in json.loads(capsys.readouterr().out)["rows"][-1]["workload"]
 
 
+def test_the_layers_are_checked_and_gather_in_their_kernels(capsys, monkeypatch, target):
+    for row in workloads.FAMILIES["layers"]:
+        ours = jax_gemm.accelerate(row.by_our_api)
+        first, *_ = jax_gemm.explain(ours)(*measure_program._operand_types(row)).products
+        assert "gathers the rows" in first.details
+    monkeypatch.delenv("JAX_GEMM_TARGET")
+    monkeypatch.setattr(timing, "on_gpu", lambda: False)
+    assert main(["bench", "layers", "--rounds", "1", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["rows"]) == len(workloads.FAMILIES["layers"])
+
+
 @pytest.mark.parametrize("row", workloads.FAMILIES["mma"], ids=lambda row: row.name)
 def test_a_row_for_another_card_traces_and_takes_its_kernel(target, row):
     assert harness.chosen(row, row.asked_for) == row.implementation

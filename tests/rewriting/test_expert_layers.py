@@ -30,11 +30,11 @@ from support import (
     assert_same_trees,
     each_implementation,
     integers,
-    lowered_text,
     on_cpu,
     spec,
     widened,
 )
+from xla_gpu import Compiled, needs_the_plugin
 
 import jax_gemm
 
@@ -59,11 +59,6 @@ def large_layer(tokens=8192, **ways):
 
 def gradients(layer):
     return jax.grad(lambda *x: (layer(*x).astype("float32") ** 2).mean(), range(4))
-
-
-def scatters_of_rows(function, *operands):
-    text = lowered_text(function, *operands)
-    return text.count("update_window_dims = [1]") + text.count("update_window_dims = [2]")
 
 
 @each_way
@@ -91,6 +86,24 @@ def test_by_default_every_product_beside_a_move_reads_through_it(target, dispatc
         sum(x.calls for x in jax_gemm.explain(ours)(*operands).products if GATHERS in x.details)
         == 4
     )
+
+
+@pytest.mark.plugin
+@needs_the_plugin
+@each_way
+def test_by_default_no_scatter_of_rows_is_left(target, dispatch, combine):
+    layer, operands = large_layer(dispatch=dispatch, combine=combine)
+    compiled = Compiled(jax_gemm.accelerate(gradients(layer)), *operands)
+    shapes = (
+        x.shape
+        for body in compiled.computations.values()
+        for x in body.values()
+        if x.opcode == "scatter"
+    )
+    assert not any("2048]" in shape for shape in shapes)
+    assert (
+        compiled.temporary_bytes < 2.5 * 8192 * 8 * 2048 * 2
+    )  # a gathered copy takes one of these
 
 
 def test_enable_finds_them_whatever_the_order_of_grad(target):

@@ -12,8 +12,8 @@ from jax_gemm.lowering.indexed_rows import rows_at, unpermuted
 from jax_gemm.ops.bilinear import ProductOptions
 from jax_gemm.ops.indexed_primitive import indexed_product
 from jax_gemm.ops.shortcut import Shortcut, Withdrawn
-from jax_gemm.rewriting.graph import Graph, free_variables
-from jax_gemm.rewriting.patterns import is_zeros
+from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, variables
+from jax_gemm.rewriting.patterns import aval_of, is_zeros
 from jax_gemm.rewriting.rows.indices import Indices
 from jax_gemm.rewriting.rows.moves import Move
 from jax_gemm.rewriting.scatters import targets_of
@@ -24,6 +24,7 @@ from jax_gemm.routing.request import Request
 class _Summed(Shortcut):
     move: Move
     inputs: tuple[Any, ...]
+    factors: tuple[Any, ...]  # any scales, and then the rows
     repeats: int | None  # of every row in the index, if that is known
     replaces_the_table: bool
     request: Request
@@ -32,8 +33,9 @@ class _Summed(Shortcut):
     def __call__(self, *values: Any) -> list[jax.Array]:
         given, move = dict(zip(self.inputs, values, strict=True)), self.move
         index = given[move.index].ravel()
-        rows = given[move.rows].reshape(len(index), -1)
-        sums = self._in_equal_runs(rows, index) if self.repeats else self._in_any_runs(rows, index)
+        *scales, rows = (given[x].reshape(len(index), -1) for x in self.factors)
+        sum_runs = self._in_equal_runs if self.repeats else self._in_any_runs
+        sums = sum_runs(rows, index, *scales)
         return [(sums if self.replaces_the_table else given[move.table] + sums).astype(rows.dtype)]
 
     def _in_equal_runs(self, rows: jax.Array, index: jax.Array) -> jax.Array:
@@ -43,15 +45,15 @@ class _Summed(Shortcut):
         order = jnp.argsort(index.astype("int32"), dtype="int32").reshape(-1, self.repeats)
         return rows_at(rows, order).sum(1, sum_type(rows.dtype))
 
-    def _in_any_runs(self, rows: jax.Array, index: jax.Array) -> jax.Array:
-        """As products of 1 and a row. The caller did not write them, so names no family."""
+    def _in_any_runs(self, rows: jax.Array, index: jax.Array, scales: Any = 1) -> jax.Array:
+        """As products of a number and a row. The caller did not write them, so names no family."""
         count, request = self.move.table_rows, Request(self.request.name and "native")
         options = ProductOptions(
             rows.dtype, (lax.Precision.HIGHEST,) * 2, request._replace(recognised=True)
         )
         targets = {"c": targets_of(self.move.eqn, index, count)}
-        ones = jnp.ones((len(rows), 1, 1), rows.dtype)
-        return indexed_product(options, ones, rows[:, None], targets, count)[:, 0]
+        scales = jnp.full((len(rows), 1), scales, rows.dtype)
+        return indexed_product(options, scales[:, None], rows[:, None], targets, count)[:, 0]
 
     def on_a_mesh(self) -> Shortcut:
         return Withdrawn()
@@ -66,14 +68,25 @@ def gather_instead(
 ) -> None:
     """`is_replaced` says that the scatter `replaces_the_table`."""
     eqn, repeats = move.eqn, indices.repeats(move.index, move.table_rows)
-    if move.rows is move.table:
-        return
     # With few rows for a large table, XLA updates just those in place.
     if move.moved_rows < move.table_rows or (eqn.primitive is lax.scatter_p and repeats != 1):
         return
-    plain = [x for x in [graph.producer(move.table)] if x and is_zeros(x)] + [eqn]
+    scaling = [] if repeats else _scaling(graph, move)
+    factors = sorted(scaling[0].invars, key=lambda x: aval_of(x).size) if scaling else [move.rows]
+    zeros = [x for x in [graph.producer(move.table)] if x and is_zeros(x)]
+    plain = [*zeros * (move.table not in factors), *scaling, eqn]
     inputs = free_variables(plain)
-    fast = _Summed(move, tuple(inputs), repeats, is_replaced, request)
+    fast = _Summed(move, tuple(inputs), tuple(factors), repeats, is_replaced, request)
     piece = graph.piece(inputs, plain, eqn.outvars)
     graph.substitute(eqn, graph.shortcut(eqn, piece, fast, eqn.outvars))
     graph.prune(eqn.invars)
+
+
+def _scaling(graph: Graph, move: Move) -> list[Eqn]:
+    """The multiplication of each row by a number, if that makes the rows for this scatter alone."""
+    eqn, rows = graph.producer(move.rows), aval_of(move.rows)
+    is_only_use = graph.users(move.rows) == [move.eqn] and not graph.is_returned(move.rows)
+    if eqn is None or eqn.primitive is not lax.mul_p or not is_only_use:
+        return []
+    types = sorted((aval_of(x).shape, aval_of(x).dtype) for x in variables(eqn.invars))
+    return [eqn] * (types == [((*rows.shape[:-1], 1), rows.dtype), (rows.shape, rows.dtype)])
