@@ -7,12 +7,25 @@
 #pragma once
 
 #include "common/batch.cuh"
-#include "tiny/double_tiles.cuh"
-#include "tiny/half_tiles.cuh"
-#include "tiny/register_tiles.cuh"
+#include "common/epilogue.cuh"
+#include "tiny/multiply.cuh"
 #include "tiny/run.cuh"
 
 namespace jax_gemm {
+
+// The result's run. It starts out holding the addend, if that is read.
+template <class Config>
+struct ResultRun
+    : Run<typename Config::Out, typename Config::C, Config::kMatrices, Config::kThreads> {
+  using Out = typename Config::Out;
+  Epilogue epilogue;
+
+  // What to round and write to an element's slot, which holds `addend`.
+  SumOf<Out> finished(SumOf<typename Config::In> sum, Out addend, int matrix, int row,
+                      int column) const {
+    return epilogue(sum, addend, this->global_offset(matrix, row, column));
+  }
+};
 
 template <class Config>
 void multiply_run(const typename Config::In* a, const typename Config::In* b,
@@ -33,13 +46,7 @@ void multiply_run(const typename Config::In* a, const typename Config::In* b,
   if constexpr (Epilogue::kHasAddend) c_run.start_load(c_run.epilogue.addend());
   wait_for_async_copies();
   __syncthreads();
-  if constexpr (!Config::kTensorCores) {
-    RegisterTiles<Config>::multiply(a_run, b_run, c_run, count);
-  } else if constexpr (sizeof(In) == 2) {
-    HalfTiles<Config>::multiply(a_run, b_run, c_run, count);
-  } else {
-    DoubleTiles<Config>::multiply(a_run, b_run, c_run, count);
-  }
+  multiply_matrices<Config>(a_run, b_run, c_run, count);
   __syncthreads();
   c_run.template store<Config::kIndexed>(c);
 }

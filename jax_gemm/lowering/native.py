@@ -185,5 +185,8 @@ def region_of(
 
 def describe(*avals: Any) -> str:
     """A product's description for messages, from the types of its two operands and its result."""
-    types = (f"{aval.dtype.name}[{','.join(map(str, aval.shape))}]" for aval in avals)
-    return "{} by {} -> {}".format(*types)
+    return "{} by {} -> {}".format(*map(type_name, avals))
+
+
+def type_name(aval: Any) -> str:
+    return f"{aval.dtype.name}[{','.join(map(str, aval.shape))}]"

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
+from jax_gemm.model.chain import Chain
 from jax_gemm.model.elements import FP8_RESULTS, REAL_PARTS, STORED
 from jax_gemm.model.epilogue import Epilogue, scaling_epilogue
 from jax_gemm.model.integers import ceil_div
@@ -64,6 +65,7 @@ class Feature(enum.Enum):
     SUMMED_PAIRS = "it cannot add up the products of repeated indices"
     SCALING = "it takes no alpha and beta"
     GRAM = "it takes no Gram product"
+    CHAIN = "it takes no chain of products"
     REAL_OPERAND = "it takes no real operand beside a complex one"
     NARROW_OPERAND = "it takes no quantised operand"
     FP8_RESULT = "it stores no fp8"
@@ -160,6 +162,9 @@ class Problem:
     grouping: Grouping | None = None
     epilogue: Epilogue | None = None
     batch_invariant: bool = False  # an element's bits may depend only on its own row and column
+    chain: Chain | None = (
+        None  # all of which is then computed. The rest describes one product of it
+    )
 
     def __hash__(self) -> int:
         return self._hash
@@ -233,6 +238,7 @@ class Problem:
             Feature.SUMMED_PAIRS: self.sums_pairs,
             Feature.SCALING: self.scaling,
             Feature.GRAM: self.gram,
+            Feature.CHAIN: self.chain,
             Feature.REAL_OPERAND: self.has_real_operand,
             Feature.NARROW_OPERAND: self.has_narrow_operand,
             Feature.FP8_RESULT: self.stores_fp8,

@@ -42,6 +42,7 @@ class Region(NamedTuple):
     narrows: tuple[Narrow | None, Narrow | None] = (None, None)  # what a and b are widened from
     passes: int = 1  # that each compute the product anew to reduce it, where one could store it
     gather: Gather | None = None  # an operand that is stored only if no kernel gathers it
+    around_chain: Neighbours | None = None  # of all the operands and results of a chain
 
     @classmethod
     def alone(cls, problem: Problem) -> "Region":

@@ -1,6 +1,6 @@
 """How the operands of a `jit` or a `scan` reach its body, and the constants among them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,22 @@ class Passed(NamedTuple):
     outside: Any
     inside: Any
     is_stacked: bool  # the body gets one entry of its first axis at a time
+
+
+class Carry(NamedTuple):
+    """The inputs of a loop's body that its first results replace."""
+
+    start: int = 0
+    length: int = 0
+
+    @classmethod
+    def of(cls, eqn: Eqn) -> "Carry":
+        if eqn.primitive.name == "while":
+            return cls(eqn.params["body_nconsts"], len(eqn.outvars))
+        return cls(*_compat.scan_counts(eqn)) if eqn.primitive.name == "scan" else cls()
+
+    def pairs(self, inputs: Sequence[Any], results: Sequence[Any]) -> list[tuple[Any, Any]]:
+        return list(zip(inputs[self.start : self.start + self.length], results, strict=False))
 
 
 def body_of(call: Eqn) -> core.Jaxpr:

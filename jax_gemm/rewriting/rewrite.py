@@ -12,7 +12,8 @@ from jax_gemm.ops.product_primitive import product_p, swap_products
 from jax_gemm.ops.shortcut import shortcut_p
 from jax_gemm.rewriting import duplicates, fusion, gathers, grams, ragged, scatters, takes
 from jax_gemm.rewriting.block_scaled import SCALED_PRODUCTS, with_block_scales_found
-from jax_gemm.rewriting.calls import Constants, constants_inside, constants_of
+from jax_gemm.rewriting.calls import Carry, Constants, constants_inside, constants_of
+from jax_gemm.rewriting.chains.finding import with_chains_found
 from jax_gemm.rewriting.graph import Graph
 from jax_gemm.rewriting.reducing.finding import recognise_reductions
 from jax_gemm.rewriting.reducing.opening import with_makers_opened
@@ -43,6 +44,7 @@ class Settings(NamedTuple):
     is_backward: bool = False  # the jaxpr is part of a backward pass
     fills_all: bool = False  # `request` also applies to direct calls of `gemm`, `gram` and the like
     constants: Constants = ()  # the inputs that say in what order words are unpacked
+    carry: Carry = Carry()  # if the jaxpr is the body of a loop
 
 
 def is_product(eqn: core.JaxprEqn) -> bool:
@@ -75,7 +77,7 @@ def _rewritten(jaxpr: core.Jaxpr, settings: Settings) -> core.Jaxpr:
 
 
 def _rerouted(jaxpr: core.Jaxpr, nested: list[core.JaxprEqn], settings: Settings) -> Graph:
-    request, regroups, is_backward, _, constants = settings
+    request, regroups, is_backward, _, constants, carry = settings
     graph = Graph(jaxpr, swap_products(request, jaxpr.replace(eqns=nested), reorders=regroups))
     if regroups and request.regroups:
         takes.open_takes(graph)
@@ -88,6 +90,7 @@ def _rerouted(jaxpr: core.Jaxpr, nested: list[core.JaxprEqn], settings: Settings
             graph = with_operands_marked(graph, constants)
             graph = with_block_scales_found(graph, request, constants)
         recognise_reductions(graph, request)
+        graph = with_chains_found(graph, request, carry)
         counts = find_gathered_operands(graph)
         fusion.fuse(graph, request)
         find_moved_results(graph, counts, request)
@@ -126,7 +129,8 @@ def _with_nested_rewritten(eqn: core.JaxprEqn, settings: Settings) -> core.Jaxpr
     def edited(jaxpr: Any) -> Any:
         is_backward = settings.is_backward or _compat.is_transposed(eqn)
         constants = constants_inside(eqn, settings.constants)
-        return rewritten(jaxpr, settings._replace(is_backward=is_backward, constants=constants))
+        own = settings._replace(is_backward=is_backward, constants=constants, carry=Carry.of(eqn))
+        return rewritten(jaxpr, own)
 
     # By default, products inside "high" primitives (see `with_jaxprs_edited`) stay with XLA,
     # because the checkpoint policies there would not save ours.

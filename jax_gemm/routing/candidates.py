@@ -14,7 +14,7 @@ from jax_gemm.model.device import Device
 from jax_gemm.model.forms import forms
 from jax_gemm.model.problem import BUFFERS, Buffer, Problem
 from jax_gemm.model.region import Fate, Origin, Region
-from jax_gemm.routing import xla_region
+from jax_gemm.routing import chain_region, xla_region, xla_speed
 from jax_gemm.routing.xla_region import XlaRun
 
 # Our estimated time is multiplied by a margin before it is compared with XLA's.
@@ -51,6 +51,8 @@ def candidates(
 
     With `must_beat_xla`, it saves time by leaving out some whose cautious time exceeds XLA's time.
     """
+    if region.problem.chain:
+        return _of_a_chain(region, unfused, device)
     xla = xla_region.run_of(region, unfused, device) if device.is_gpu else None
     posed = [region.problem, unfused, sorted_pairs.as_ragged(region.problem)]
     posed += (x for whole in (region.problem, unfused) for x in forms(whole, region))
@@ -186,3 +188,30 @@ def _forced(problem: Problem, region: Region, xla: XlaRun) -> Iterator[Work]:
     if xla.fuses_users:
         size = problem.buffer_bytes("c")
         yield estimates.elementwise(problem.outputs, 2 * size)._replace(temporary_bytes=size)
+
+
+def _of_a_chain(region: Region, unfused: Problem, device: Device) -> list[Candidate]:
+    """XLA's, then the products apart, each on its own route, and then those that take it whole."""
+    problem, pace = region.problem, pace_of(device, unfused.dtype)
+    assert problem.chain and region.around_chain
+    apart = chain_region.taken_apart(problem.chain, region.around_chain, device)
+    each = [candidates(*product, device) for product in apart.products]
+    passes = estimates.seconds(apart.passes, pace)
+    # XLA takes the steps around a loop into it, and that loop into the next if it sums nothing.
+    has_loops = any(xla_speed.is_a_loop(x) for _, x in apart.products)
+    on_xla = sum(x[0].seconds for x in each if x[0].problem.k_size > 1) + passes * (not has_loops)
+    listed = [Candidate("xla", unfused, on_xla, on_xla)]
+    if ours := [x for x in each[0][1:] if x.fits]:
+        best = [min(x, key=lambda candidate: candidate.seconds) for x in each]
+        seconds = sum(x.seconds for x in best) + passes
+        cautious = sum(x.cautious_seconds for x in best) + passes
+        listed.append(ours[0]._replace(seconds=seconds, cautious_seconds=cautious))
+    for family in FAMILIES.values():
+        if family.work and not family.obstacle(problem, device):
+            launches = [*family.work(problem, device), *apart.forced]
+            seconds = sum(x.doubt * estimates.seconds([x], pace) for x in launches)
+            cautious = doubt_of(device, unfused.dtype) * _MARGIN * seconds + _LAUNCH_DOUBT_SECONDS
+            listed.append(
+                Candidate(family.name, problem, seconds, max(cautious, _SHORTEST_SECONDS))
+            )
+    return listed

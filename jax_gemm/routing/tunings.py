@@ -5,6 +5,7 @@ import contextvars
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jax_gemm.model.chain import Chain, Stage
 from jax_gemm.model.device import Device
 from jax_gemm.model.epilogue import FOLDED_BY_XLA, Epilogue
 from jax_gemm.model.narrow_forms import narrow_sides
@@ -89,6 +90,7 @@ def key_of(region: Region) -> str:
     flags |= {"permuted": problem.permutes, f"paired={problem.pairing}": problem.pairing}
     flags[f"then={region.fate.name.lower()}"] = region.fate <= Fate.MAPPED and not problem.grouping
     words += (word for word, is_set in flags.items() if is_set)
+    words += _chain_words(problem.chain) if problem.chain else ()
     return " ".join([*words, *(_epilogue_words(problem.epilogue) if problem.epilogue else ())])
 
 
@@ -105,13 +107,30 @@ def _epilogue_words(epilogue: Epilogue) -> list[str]:
     return words + ["gated"] * epilogue.is_gated
 
 
+def _chain_words(chain: Chain) -> list[str]:
+    def sizes(stage: Stage) -> Sequence[int]:
+        return (
+            chain.sizes(stage)
+            if stage.factors
+            else (chain.slots[stage.target].elements, stage.terms)
+        )
+
+    lists = {
+        "chain": ("x".join(map(str, sizes(x))) for x in chain.stages),
+        "from": sorted(map(chain.buffer_bytes, chain.operands)),
+        "into": sorted(map(chain.buffer_bytes, chain.results)),
+    }
+    words = [f"{name}={','.join(map(str, items))}" for name, items in lists.items()]
+    return words + ["carried"] * bool(chain.carried)
+
+
 def exist(device: Device) -> bool:
     return _survey.get() is not None or bool(tuning_file.entries_of(device.name))
 
 
 def _tuning_of(candidate: Candidate, region: Region) -> Tuning:
-    is_fused = bool(candidate.problem.epilogue)
-    is_declined = region.problem.epilogue and not is_fused
+    is_fused = bool(candidate.problem.chain if region.problem.chain else candidate.problem.epilogue)
+    is_declined = (region.problem.epilogue or region.problem.chain) and not is_fused
     sorts = is_sorted(candidate.problem, region.problem)
     own = Tuning(
         candidate.name, is_fused, None, sorted=sorts, narrow=narrow_sides(candidate.problem)

@@ -10,6 +10,9 @@ struct Number {
   static constexpr int kValue = kValue_;
 };
 
+template <class... Types>
+struct TypeList {};
+
 // Stored, and how to find its elements: Walk takes an Offset into the result to one into the
 // operand. kScalar if it has one element, and kRow if it is the same for every row of the result.
 // kColumnStride, 0 or 1, is the innermost stride of the walk.

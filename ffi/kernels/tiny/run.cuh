@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/axes.cuh"
-#include "common/epilogue.cuh"
 #include "common/shared_memory.cuh"
 
 namespace jax_gemm {
@@ -178,20 +177,6 @@ struct OperandRun : Run<T, Layout, kMatrices, kThreads> {
 
   const T* element(int matrix, int outer, int k) const {
     return kKMajor ? Base::at(matrix, outer, k) : Base::at(matrix, k, outer);
-  }
-};
-
-// The result's run. It starts out holding the addend, if that is read.
-template <class Config>
-struct ResultRun
-    : Run<typename Config::Out, typename Config::C, Config::kMatrices, Config::kThreads> {
-  using Out = typename Config::Out;
-  Epilogue epilogue;
-
-  // What to round and write to an element's slot, which holds `addend`.
-  SumOf<Out> finished(SumOf<typename Config::In> sum, Out addend, int matrix, int row,
-                      int column) const {
-    return epilogue(sum, addend, this->global_offset(matrix, row, column));
   }
 };
 

@@ -25,7 +25,7 @@ def epilogue_source(problem: Problem) -> str:
         stored = STORED[problem.out_dtype].kernel_type
         return f"template <> struct Result<0> : PlainResult<{stored}> {{}};"
     operands = (_operand(problem, *pair) for pair in enumerate(epilogue.operands))
-    stored_results = (_result(epilogue, at) for at in range(len(epilogue.results)))
+    stored_results = (result_source(epilogue, x, at) for at, x in enumerate(epilogue.results))
     return "\n".join(
         [*operands, *(_reduced_results(epilogue) if epilogue.reducers else stored_results)]
     )
@@ -59,8 +59,8 @@ def _operand(problem: Problem, number: int, operand: Broadcast) -> str:
 }};"""
 
 
-def _result(epilogue: Epilogue, number: int) -> str:
-    last = epilogue.results[number]
+def result_source(epilogue: Epilogue, last: int, number: int) -> str:
+    """`Result<number>`, which computes the step `last`."""
     stored = STORED[epilogue.steps[last].dtype].kernel_type
     return f"""template <> struct Result<{number}> {{
   using Stored = {stored};

@@ -8,17 +8,19 @@ from jax_gemm.families.family import Family
 from jax_gemm.families.parts import arguments, estimates
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.source import Fields, kernel_source
+from jax_gemm.families.tiny import chain, chain_blocking
+from jax_gemm.families.tiny.chain_blocking import ChainBlocking
+from jax_gemm.families.tiny.cost import SPARE_REGISTERS
+from jax_gemm.families.tiny.loads import moving_loads, multiplying_loads
 from jax_gemm.families.tiny.runs import runs_of
 from jax_gemm.families.tiny.tiling import Blocking, ranked
 from jax_gemm.model.device import Device, gpu_refusal
-from jax_gemm.model.elements import HALF_FLOATS
 from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.plan import MAX_BLOCKS, Argument, Kernel, Launch, Plan, Words
 from jax_gemm.model.problem import BUFFERS, Axis, Feature, Problem
 
 MAX_SIDE = 64
 _CUT_SIDE = 32  # such matrices fit in any GPU's shared memory
-_SPARE_REGISTERS = 20
 
 
 @functools.lru_cache(maxsize=16)
@@ -60,6 +62,8 @@ def _cut(axis: Axis, longest_whole: int) -> tuple[list[Axis], Axis]:
 def refusal(problem: Problem, device: Device) -> str | None:
     if cause := gpu_refusal(device):
         return cause
+    if problem.chain:
+        return chain.refusal(problem.chain, device)
     if problem.indexing and (side := max(problem.m.size, problem.n.size)) > MAX_SIDE:
         return f"it takes matrices up to {MAX_SIDE}x{MAX_SIDE}, and one has a side of {side}"
     if problem.k_size > MAX_SIDE:
@@ -73,36 +77,34 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def work(problem: Problem, device: Device) -> list[Work]:
+    if problem.chain:
+        return chain.work(problem.chain)
     small = as_small_matrices(problem, device)
-    batch, m, n, k = small.batch_size, small.m.size, small.n.size, small.k_size
-    runs = [run for run in runs_of(small) if not run.shared]
-    strided = [
-        (run, batch * run.lines * run.length / run.global_vector) for run in runs if not run.dense
-    ]
-    products = m * n * k * (0.1 if problem.dtype in HALF_FLOATS else estimates.effort(problem))
-    further_results = (len(problem.result_dtypes) - 1) * problem.buffer_bytes("c") / 2
+    runs = runs_of(small)
     loads = {
         "bytes": estimates.moved_bytes(problem),
-        "moved bytes": batch * sum(run.matrix_bytes for run in runs),
-        # Results after the first are stored element by element.
-        "pieces": sum(count for _, count in strided) + further_results,
-        "scattered pieces": sum(count for run, count in strided if run.length == run.global_vector),
-        "products": batch * products,
-        "loaded elements": batch * (m + n) * k,
+        **moving_loads(runs, small.batch_size),
+        **multiplying_loads(small, small.batch_size),
         "outputs": problem.outputs,
-        "products of one block": products,
-        "narrow steps": any(run.global_vector * run.element_bytes < 4 for run, _ in strided) * k,
+        "narrow steps": any(x.moves_narrow_pieces for x in runs) * small.k_size,
     }
+    # Results after the first are stored element by element.
+    loads["pieces"] += (len(problem.result_dtypes) - 1) * problem.buffer_bytes("c") / 2
     # Timings of one tall matrix, which it must cut into a batch, lie above the estimate.
     is_tall = not problem.batch and min(problem.m.size, problem.n.size) <= _CUT_SIDE
     return [Work("tiny", loads, doubt=1.03 if is_tall else 1), *estimates.epilogue(problem)]
 
 
-def configurations(problem: Problem, device: Device) -> list[Blocking]:
+def configurations(problem: Problem, device: Device) -> list[Blocking | ChainBlocking]:
+    if problem.chain:
+        return list(chain_blocking.ranked(problem.chain, device))
     return list(ranked(as_small_matrices(problem, device), device))
 
 
-def plan(problem: Problem, device: Device, blocking: Blocking) -> Plan:
+def plan(problem: Problem, device: Device, blocking: Blocking | ChainBlocking) -> Plan:
+    if isinstance(blocking, ChainBlocking):
+        assert problem.chain
+        return chain.plan(problem.chain, device, blocking)
     problem = as_small_matrices(problem, device)
     tiling, matrices = ranked(problem, device)[blocking], blocking.matrices
     offsets = itertools.accumulate((run.bytes_held(matrices) for run in tiling.runs), initial=0)
@@ -112,7 +114,7 @@ def plan(problem: Problem, device: Device, blocking: Blocking) -> Plan:
         "kK": problem.k_size,
         "kThreads": tiling.threads,
         # Left to itself, the compiler spills a few registers to fit one more block.
-        "kResidentBlocks": tiling.resident_blocks(matrices, _SPARE_REGISTERS),
+        "kResidentBlocks": tiling.resident_blocks(matrices, SPARE_REGISTERS),
         "kMatrices": matrices,
         "kTensorCores": tiling.tensor_cores,
         "Tiles": tiling.tiles,
@@ -144,7 +146,14 @@ def plan(problem: Problem, device: Device, blocking: Blocking) -> Plan:
 
 FAMILY = Family(
     "tiny",
-    {Feature.SCALING, Feature.GRAM, Feature.INDICES, Feature.EPILOGUE, Feature.INVARIANCE},
+    {
+        Feature.SCALING,
+        Feature.GRAM,
+        Feature.INDICES,
+        Feature.EPILOGUE,
+        Feature.INVARIANCE,
+        Feature.CHAIN,
+    },
     refusal,
     plan,
     configurations,

@@ -8,6 +8,7 @@ to Hopper timings across sizes, types and tilings.
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 from jax_gemm.families.parts import occupancy
 from jax_gemm.families.parts.banks import WARP
@@ -18,7 +19,8 @@ from jax_gemm.model.integers import ceil_div, round_up
 Runs = tuple[Run, Run, Run]
 
 _SECTOR_BYTES = 32
-_RUN_BYTES = (8 * 1024, 48 * 1024)  # least and most
+RUN_BYTES = (8 * 1024, 48 * 1024)  # least and most
+SPARE_REGISTERS = 20
 
 # The resources of one multiprocessor.
 _SCHEDULERS = 4
@@ -38,7 +40,7 @@ class Tiling:
     def run_lengths(self, most_bytes: int) -> list[int]:
         """The numbers of matrices to try for a block: enough to fill its threads once or more."""
         footprint = sum(run.padded_bytes for run in self.runs if not run.shared) or math.inf
-        least, most = (max(1, int(size // footprint)) for size in _RUN_BYTES)
+        least, most = (max(1, int(size // footprint)) for size in RUN_BYTES)
         filling = (
             warps * WARP // self.threads_per_matrix for warps in (2, 3, 4, 8, 12, 16, 32, 64)
         )
@@ -59,16 +61,39 @@ class Tiling:
         shared_bytes = self.shared_bytes(matrices)
         return occupancy.resident_blocks(self.threads, registers, shared_bytes, _MOST_SHARED_BYTES)
 
-    def cycles(self, matrices: int) -> float:
+    def effort(self, matrices: int, threads: int) -> "Effort":
         busy = matrices * self.threads_per_matrix
-        warps = ceil_div(busy, WARP)
-        serial = self.instructions * ceil_div(busy, self.threads)
-        limits = (
-            1.1 * self.instructions * warps / _SCHEDULERS,
-            0.92 * self.wavefronts * warps,
-            0.5 * serial,  # busy warps do not spread evenly over the schedulers
-            # While a block computes, its shared memory has no loads in flight.
-            (2000 + 2.3 * serial) / self.resident_blocks(matrices),
-        )
+        return Effort.of(busy, threads, self.instructions, self.wavefronts)
+
+    def cycles(self, matrices: int) -> float:
+        cycles = self.effort(matrices, self.threads).cycles(self.resident_blocks(matrices))
         split_sectors = sum(matrices * run.matrix_bytes % _SECTOR_BYTES > 0 for run in self.runs)
-        return sum(limit**4 for limit in limits) ** 0.25 / matrices * (1 + 0.02 * split_sectors)
+        return cycles / matrices * (1 + 0.02 * split_sectors)
+
+
+class Effort(NamedTuple):
+    """What one block's arithmetic takes, in cycles of each resource."""
+
+    issuing: float
+    banks: float
+    serial: float  # the instructions of its busiest thread
+
+    @classmethod
+    def of(cls, busy: int, threads: int, instructions: float, wavefronts: float) -> "Effort":
+        """For `busy` like shares of work, each of which one of the `threads` takes."""
+        warps = ceil_div(busy, WARP)
+        return cls(
+            1.1 * instructions * warps / _SCHEDULERS,
+            0.92 * wavefronts * warps,
+            instructions * ceil_div(busy, threads),
+        )
+
+    def cycles(self, resident_blocks: int) -> float:
+        limits = (
+            self.issuing,
+            self.banks,
+            0.5 * self.serial,  # busy warps do not spread evenly over the schedulers
+            # While a block computes, its shared memory has no loads in flight.
+            (2000 + 2.3 * self.serial) / resident_blocks,
+        )
+        return float(sum(limit**4 for limit in limits) ** 0.25)

@@ -40,14 +40,28 @@ class Run:
         inner: Sequence[Axis] = [problem.n] if buffer == "c" else problem.k
         outer_major = buffer == "c" or _least_stride(inner, buffer) <= _least_stride(outer, buffer)
         line, element = (outer, inner) if outer_major else (inner, outer)
-        shared = not any(axis.stride(buffer) for axis in problem.batch)
-        batch = () if shared else problem.batch
+        indexed = bool(problem.indexing) and buffer != "c"
+        size = problem.element_bytes(buffer)
+        return cls.along(problem.batch, line, element, buffer, size, outer_major, indexed)
+
+    @classmethod
+    def along(
+        cls,
+        batch: Sequence[Axis],
+        line: Sequence[Axis],
+        element: Sequence[Axis],
+        buffer: Buffer,
+        element_bytes: int,
+        outer_major: bool = True,
+        indexed: bool = False,
+    ) -> Self:
+        shared = not any(axis.stride(buffer) for axis in batch)
+        batch, indexed = ((), False) if shared else (batch, indexed)
         whole = walk([*batch, *line, *element], buffer)
-        indexed = bool(problem.indexing) and buffer != "c" and not shared
         steps = [(x.size, x.stride(buffer)) for x in batch] if indexed else walk(batch, buffer)
         dense = not indexed and [stride for _, stride in whole] in ([], [1])
         return cls(
-            element_bytes=problem.element_bytes(buffer),
+            element_bytes=element_bytes,
             batch_walk=() if dense else tuple(steps),
             line_walk=tuple(walk(line, buffer)),
             element_walk=tuple(walk(element, buffer)),
@@ -102,10 +116,10 @@ class Run:
 
     def best_padding(self, cost: Callable[[Self], float]) -> tuple[Self, float]:
         """The padding with the least `cost`, where the space that it takes counts against it."""
-        costs = [(run, cost(run)) for run in self._paddings()]
+        costs = [(run, cost(run)) for run in self.paddings()]
         return min(costs, key=lambda pair: pair[1] * pair[0].padded_bytes)
 
-    def _paddings(self) -> Iterator[Self]:
+    def paddings(self) -> Iterator[Self]:
         yield self
         if self.matrix_bytes % CHUNK_BYTES:
             return
@@ -125,6 +139,11 @@ class Run:
         *slower, (contiguous, _) = (*self.batch_walk, *self.line_walk, *self.element_walk)
         return math.gcd(self.widest_vector, contiguous, *(stride for _, stride in slower))
 
+    @property
+    def moves_narrow_pieces(self) -> bool:
+        """Such pieces have no asynchronous copy."""
+        return not (self.shared or self.dense) and self.global_vector * self.element_bytes < 4
+
     def config(self, offset: int) -> Fields:
         fields: dict[str, int | str] = {
             "kOffset": offset,
@@ -139,9 +158,9 @@ class Run:
         if not self.dense:
             fields["kBatchInnermost"] = self.batch_innermost
             fields["kIndexed"] = self.indexed
-            fields["Batch"] = _axes_type(self.batch_walk)
-            fields["Line"] = _axes_type(self.line_walk)
-            fields["Element"] = _axes_type(self.element_walk)
+            fields["Batch"] = axes_type(self.batch_walk)
+            fields["Line"] = axes_type(self.line_walk)
+            fields["Element"] = axes_type(self.element_walk)
         return fields
 
 
@@ -154,5 +173,5 @@ def _least_stride(axes: Sequence[Axis], buffer: Buffer) -> float:
     return min((axis.stride(buffer) for axis in axes if axis.size > 1), default=math.inf)
 
 
-def _axes_type(pairs: Sequence[tuple[int, int]]) -> str:
+def axes_type(pairs: Sequence[tuple[int, int]]) -> str:
     return f"Axes<{', '.join(f'{size}, {stride}' for size, stride in reversed(pairs))}>"

@@ -42,13 +42,13 @@ def ranked(problem: Problem, device: Device) -> dict[Blocking, Tiling]:
 def _ranked(problem: Problem, runs: Runs, device: Device) -> dict[Blocking, Tiling]:
     options = [
         (Blocking(each.tensor_cores, tuple(each.tiles.items()), count), each)
-        for each in _tilings(problem, runs, device)
+        for each in tilings(problem, runs, device)
         for count in each.run_lengths(device.shared_bytes)
     ]
     return dict(sorted(options, key=lambda option: option[1].cycles(option[0].matrices)))
 
 
-def _tilings(problem: Problem, runs: Runs, device: Device) -> Iterator[Tiling]:
+def tilings(problem: Problem, runs: Runs, device: Device) -> Iterator[Tiling]:
     yield from _register_tilings(problem, runs)
     if problem.batch_invariant:  # only register tiles add the terms one by one, as simt does
         return
