@@ -124,7 +124,9 @@ def _product_config(chain: Chain, stage: Stage, tiling: Tiling, blocking: ChainB
 def _description(chain: Chain) -> str:
     steps = []
     for stage in chain.stages:
-        steps += [x.operation for x in stage.formula.work] + ["sum"] * (stage.terms > 1)
+        formula = stage.formula
+        varying = (x for x in formula.work if any(formula.steps[y].operation != "constant" for y in x.inputs))
+        steps += [x.operation for x in varying] + ["sum"] * (stage.terms > 1)
     count = len(chain.products)
     with_steps = f" with {', '.join(dict.fromkeys(steps))}" if steps else ""
     return f"a chain of {count} product{'s' * (count > 1)}{with_steps}"

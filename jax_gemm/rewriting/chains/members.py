@@ -20,7 +20,8 @@ _MOST_EQUATIONS = 256
 _MOST_BEFORE = 64  # equations that make the operands
 # The steps before a product that are so cheap that a chain may repeat them.
 _CHEAP = {"add", "add_any", "sub", "mul", "div", "neg", "square", "select_n"}
-_CHEAP |= {"convert_element_type", "complex", "real", "imag"}
+_CHEAP |= {"convert_element_type", "complex", "real", "imag", "max", "min", "abs"}
+_CHEAP |= {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 def _users(graph: Graph, eqn: Eqn) -> list[Eqn]:
