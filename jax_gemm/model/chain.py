@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -40,10 +41,6 @@ class Array(NamedTuple):
     slot: int
     batch_strides: tuple[int, ...]  # 0 along an axis that it is broadcast over
     axes: tuple[tuple[int, int], ...]  # the size and the stride of each of the slot's own
-
-    @property
-    def is_shared(self) -> bool:
-        return not any(self.batch_strides)
 
 
 class Factor(NamedTuple):
@@ -88,8 +85,13 @@ class Chain:
         return [stage for stage in self.stages if stage.factors]
 
     @functools.cached_property
-    def shared_slots(self) -> set[int]:
-        return {x.slot for x in self.operands if x.is_shared}
+    def varies(self) -> dict[int, tuple[bool, ...]]:
+        """For each slot, the axes of the batch that an array of its own would need."""
+        found = {x.slot: tuple(map(bool, x.batch_strides)) for x in (*self.operands, *self.results)}
+        for stage in self.stages:
+            along = (any(found[x][axis] for x in stage.reads) for axis in range(len(self.batch)))
+            found.setdefault(stage.target, tuple(bool(stage.factors) or x for x in along))
+        return found
 
     def sizes(self, product: Stage) -> tuple[int, int, int]:
         """Its M, N and K."""
@@ -100,9 +102,12 @@ class Chain:
             self.slots[product.factors[0].slot].elements // target.lines,
         )
 
-    def buffer_bytes(self, array: Array) -> int:
-        sizes = (size for size, x in zip(self.batch, array.batch_strides, strict=True) if x)
-        return math.prod(sizes) * self.slots[array.slot].bytes
+    def array_bytes(self, slot: int) -> int:
+        return math.prod(itertools.compress(self.batch, self.varies[slot])) * self.slots[slot].bytes
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(self.array_bytes(x.slot) for x in (*self.operands, *self.results))
 
     @functools.cached_property
     def lifetimes(self) -> dict[int, range]:

@@ -1,5 +1,8 @@
 """The products of a chain, as the problems that they are when each runs alone."""
 
+import math
+from collections.abc import Sequence
+
 from jax_gemm.model.chain import Chain, Stage
 from jax_gemm.model.problem import Axis, Problem, or_unit
 
@@ -16,13 +19,20 @@ def of_one_member(chain: Chain, product: Stage) -> Problem:
 
 def unfused(chain: Chain, product: Stage) -> Problem:
     """Over the whole batch, and without its formula."""
-    one, (m, n, _) = of_one_member(chain, product), chain.sizes(product)
-    a, b = (
-        chain.slots[x.slot].elements * (x.slot not in chain.shared_slots) for x in product.factors
-    )
+    one, (left, right) = of_one_member(chain, product), (x.slot for x in product.factors)
+    # An axis that neither factor has is left to the first, since a problem must have it somewhere.
+    has_a = [x or not y for x, y in zip(chain.varies[left], chain.varies[right], strict=True)]
+    a = _batch_strides(chain, left, has_a)
+    b, c = (_batch_strides(chain, x, chain.varies[x]) for x in (right, product.target))
     out_dtype = next(x.dtype for x in product.formula.steps if x.operation == "product")
-    axes = [Axis(chain.members, a or (not b) * m * one.k_size, b, m * n), *one.axes]
-    return Problem.from_axes([*map(or_unit, axes)], one.dtype, out_dtype, product.highest)
+    axes = [*map(Axis, chain.batch, a, b, c), *one.axes]
+    return Problem.from_axes(axes, one.dtype, out_dtype, product.highest)
+
+
+def _batch_strides(chain: Chain, slot: int, has_axes: Sequence[bool]) -> list[int]:
+    sizes = [size if has else 1 for size, has in zip(chain.batch, has_axes, strict=True)]
+    elements = chain.slots[slot].elements
+    return [has * elements * math.prod(sizes[axis + 1 :]) for axis, has in enumerate(has_axes)]
 
 
 def fused(chain: Chain, product: Stage) -> Problem:
@@ -32,11 +42,9 @@ def fused(chain: Chain, product: Stage) -> Problem:
         return problem
     operands = []
     for operand, slot in zip(formula.operands, product.sources, strict=True):
-        if slot in chain.shared_slots:
-            walk = ((chain.members, 0), *operand.walk)
-        elif chain.slots[slot].elements == chain.slots[product.target].elements:
-            walk = ((problem.outputs, 1),)
-        else:
-            walk = ((chain.members, chain.slots[slot].elements), *operand.walk)
+        elements = chain.slots[slot].elements
+        batch = zip(chain.batch, _batch_strides(chain, slot, chain.varies[slot]), strict=True)
+        is_whole = all(chain.varies[slot]) and elements == chain.slots[product.target].elements
+        walk = ((problem.outputs, 1),) if is_whole else (*batch, *operand.walk)
         operands.append(operand._replace(walk=walk))
     return problem.with_epilogue(formula._replace(operands=tuple(operands)))

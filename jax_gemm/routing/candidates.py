@@ -14,7 +14,7 @@ from jax_gemm.model.device import Device
 from jax_gemm.model.forms import forms
 from jax_gemm.model.problem import BUFFERS, Buffer, Problem
 from jax_gemm.model.region import Fate, Origin, Region
-from jax_gemm.routing import chain_region, xla_region, xla_speed
+from jax_gemm.routing import chain_region, xla_region
 from jax_gemm.routing.xla_region import XlaRun
 
 # Our estimated time is multiplied by a margin before it is compared with XLA's.
@@ -197,9 +197,7 @@ def _of_a_chain(region: Region, unfused: Problem, device: Device) -> list[Candid
     apart = chain_region.taken_apart(problem.chain, region.around_chain, device)
     each = [candidates(*product, device) for product in apart.products]
     passes = estimates.seconds(apart.passes, pace)
-    # XLA takes the steps around a loop into it, and that loop into the next if it sums nothing.
-    has_loops = any(xla_speed.is_a_loop(x) for _, x in apart.products)
-    on_xla = sum(x[0].seconds for x in each if x[0].problem.k_size > 1) + passes * (not has_loops)
+    on_xla = chain_region.xla_seconds(problem.chain, apart, [x[0].seconds for x in each], device)
     listed = [Candidate("xla", unfused, on_xla, on_xla)]
     if ours := [x for x in each[0][1:] if x.fits]:
         best = [min(x, key=lambda candidate: candidate.seconds) for x in each]

@@ -1,16 +1,18 @@
 """What a chain costs if its products run one by one, and what XLA could fuse around them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_gemm.families.parts import estimates
 from jax_gemm.families.parts.estimates import Work
+from jax_gemm.families.parts.pace import pace_of
 from jax_gemm.model import chain_products
 from jax_gemm.model.chain import Chain, Stage
 from jax_gemm.model.device import Device
+from jax_gemm.model.elements import STORED
 from jax_gemm.model.problem import Problem
 from jax_gemm.model.region import Fate, Neighbours, Origin, Region
-from jax_gemm.routing import xla_region
+from jax_gemm.routing import xla_region, xla_speed
 
 
 class Apart(NamedTuple):
@@ -20,8 +22,7 @@ class Apart(NamedTuple):
 
 
 def taken_apart(chain: Chain, around: Neighbours, device: Device) -> Apart:
-    sizes = {x: chain.members * slot.bytes for x, slot in enumerate(chain.slots)}
-    sizes |= {x.slot: chain.buffer_bytes(x) for x in chain.operands}
+    sizes = {slot: chain.array_bytes(slot) for slot in range(len(chain.slots))}
     origins = {slot: Origin(size) for slot, size in sizes.items()}
     origins |= {x.slot: y for x, y in zip(chain.operands, around.origins, strict=True)}
     fates = {x.slot: y for x, y in zip(chain.results, around.fates, strict=True)}
@@ -43,7 +44,7 @@ def taken_apart(chain: Chain, around: Neighbours, device: Device) -> Apart:
         products.append((region, unfused))
 
     def a_pass(slot: int, read_bytes: int, instructions: int = 0) -> Work:
-        elements = chain.members * chain.slots[slot].elements
+        elements = sizes[slot] // STORED[chain.slots[slot].dtype].bytes
         return estimates.elementwise(elements, read_bytes + sizes[slot], instructions)
 
     passes = [
@@ -51,7 +52,7 @@ def taken_apart(chain: Chain, around: Neighbours, device: Device) -> Apart:
         for x in chain.stages
         if not x.factors and (x.formula.work or x.terms > 1)
     ]
-    computed = [x for x in inlined - chain.shared_slots if origins[x].is_computed]
+    computed = [x for x in inlined if origins[x].is_computed]
     copied = [x for x in followed if fates.get(x, Fate.STORED) <= Fate.MAPPED]
     if chain.overwritten is None:  # XLA then copies each result over the operand that it replaces
         copied += (chain.results[x].slot for x, _ in chain.carried)
@@ -60,6 +61,18 @@ def taken_apart(chain: Chain, around: Neighbours, device: Device) -> Apart:
         *(a_pass(x, sizes[x]) for x in sorted(copied)),
     ]
     return Apart(products, passes, forced)
+
+
+def xla_seconds(chain: Chain, apart: Apart, of_products: Sequence[float], device: Device) -> float:
+    """XLA's time for the whole chain, from its time for each product alone."""
+    problems = [x for _, x in apart.products]
+    pace = pace_of(device, problems[0].dtype)
+    if not any(map(xla_speed.is_a_loop, problems)):
+        return sum(of_products) + estimates.seconds(apart.passes, pace)
+    # One of its loops takes in the steps around it, any outer product, and any product of vectors.
+    sizes = map(chain.sizes, chain.products)
+    unfused = sum(x for x, (m, n, k) in zip(of_products, sizes, strict=True) if k > 1 and m * n > 1)
+    return max(unfused, estimates.seconds([estimates.elementwise(0, chain.moved_bytes)], pace))
 
 
 def _fates_of(chain: Chain, maker: Stage, of_results: dict[int, Fate]) -> Iterator[Fate]:

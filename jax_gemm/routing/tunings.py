@@ -117,8 +117,8 @@ def _chain_words(chain: Chain) -> list[str]:
 
     lists = {
         "chain": ("x".join(map(str, sizes(x))) for x in chain.stages),
-        "from": sorted(map(chain.buffer_bytes, chain.operands)),
-        "into": sorted(map(chain.buffer_bytes, chain.results)),
+        "from": sorted(chain.array_bytes(x.slot) for x in chain.operands),
+        "into": sorted(chain.array_bytes(x.slot) for x in chain.results),
     }
     words = [f"{name}={','.join(map(str, items))}" for name, items in lists.items()]
     return words + ["carried"] * bool(chain.carried)

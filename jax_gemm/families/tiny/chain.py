@@ -31,7 +31,7 @@ def refusal(chain: Chain, device: Device) -> str | None:
 def work(chain: Chain) -> list[Work]:
     runs, arrays = chain_slots.runs_of(chain), (*chain.operands, *chain.results)
     loads = collections.Counter(moving_loads([runs[x.slot] for x in arrays], chain.members))
-    loads.update({"bytes": sum(map(chain.buffer_bytes, arrays))})
+    loads.update({"bytes": chain.moved_bytes})
     for stage in chain.stages:
         if stage.factors:
             one = chain_products.of_one_member(chain, stage)
@@ -125,7 +125,11 @@ def _description(chain: Chain) -> str:
     steps = []
     for stage in chain.stages:
         formula = stage.formula
-        varying = (x for x in formula.work if any(formula.steps[y].operation != "constant" for y in x.inputs))
+        varying = (
+            x
+            for x in formula.work
+            if any(formula.steps[y].operation != "constant" for y in x.inputs)
+        )
         steps += [x.operation for x in varying] + ["sum"] * (stage.terms > 1)
     count = len(chain.products)
     with_steps = f" with {', '.join(dict.fromkeys(steps))}" if steps else ""

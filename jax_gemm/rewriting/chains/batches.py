@@ -69,8 +69,9 @@ def operand_type(product: Eqn) -> str | None:
     if any(x.name not in FLOATS for x in dtypes):
         return None
     arithmetic = choose_arithmetic(lhs, rhs, out, product.params["precision"])
-    is_direct = not isinstance(arithmetic, str) and arithmetic.result == out.name
-    return arithmetic.operands if is_direct and not isinstance(arithmetic, str) else None
+    if isinstance(arithmetic, str) or arithmetic.result != out.name:
+        return None
+    return arithmetic.operands
 
 
 def _is_plain(eqn: Eqn) -> bool:
@@ -122,7 +123,9 @@ def first_batch(eqn: Eqn) -> Batch | None:
     short = [x for x in long_axes(out) if size_along(out, [x]) <= MAX_SIDE]
     small = [y for side in (0, 1) for y in [x for x in short if origins[x][side] is None][-1:]]
     axes = tuple(x for x in long_axes(out) if x not in small)
-    if size_along(out, axes) < LEAST_BATCH or not _is_small(eqn, axes):
+    # If each side lacks a part of the batch, that is the rows and columns of one large product.
+    is_a_batch = any(all(origins[x][side] is not None for x in axes) for side in (0, 1))
+    if not (is_a_batch and size_along(out, axes) >= LEAST_BATCH and _is_small(eqn, axes)):
         return None
     request = _request_of(eqn)
     return Batch(axes, request) if request and operand_type(eqn) else None
