@@ -186,6 +186,13 @@ WHOLE = [
         *((32,), (2,), 1e-12),
     ),
     Program(
+        "f32 f @ p @ f.T + q, 2^20 of 6x6",
+        "float32",
+        lambda f, p, q: f @ p @ f.mT + q,
+        lambda random, n: [random(n, 6, 6) for _ in "fpq"],
+        *((2**20,), (16,), 1e-5),
+    ),
+    Program(
         "f64 8 steps of f @ p @ f.T + q, 2^20 of 3x3",
         *("float64", _covariances, lambda random, n: [random(n, 3, 3, scale=0.4) for _ in "fpq"]),
         *((2**20,), (16,), 1e-12),
