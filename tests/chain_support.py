@@ -96,6 +96,11 @@ CASES = {
         jax.vmap(covariance, (None, 0, None)), [(4, 4), ("B", 4, 4), (4, 4)], [2]
     ),
     "vmap over last axes": Case(jax.vmap(covariance, 2, 2), [(3, 3, "B")] * 3, [2], "complex64"),
+    "nested vmaps": Case(
+        jax.vmap(jax.vmap(covariance), (0, None, 0)),
+        [(2, "B", 3, 3), ("B", 3, 3), (2, "B", 3, 3)],
+        [2],
+    ),
     "vectors": Case(
         jax.vmap(lambda a, x, y: jnp.outer(a @ x, y) * (x @ a.T @ y)),
         [("B", 5, 3), ("B", 3), ("B", 5)],

@@ -104,10 +104,6 @@ NEIGHBOURS = {
     "a carry that is used again": (lambda f, p, q: in_a_loop(f, p, q) - p, stacks(3)),
     "a carry that is both operands": (lambda f, q: in_a_loop(f, f, q), stacks(2)),
     "two carries": (carrying_two, stacks(3)),
-    "nested vmaps": (
-        jax.vmap(jax.vmap(covariance), (0, None, 0)),
-        [*stacks(1, (3, 400, 3, 3)), *stacks(1, (400, 3, 3)), *stacks(1, (3, 400, 3, 3))],
-    ),
 }
 
 

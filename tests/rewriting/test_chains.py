@@ -129,6 +129,12 @@ def test_a_formula_after_a_product_takes_no_stage_of_its_own(target):
     assert len(choice.problem.chain.stages) == 2
 
 
+def test_a_block_takes_members_that_lie_side_by_side(target):
+    case = CASES["nested vmaps"]
+    (choice,) = chains_in(native(case.function, "tiny"), *case.specs())
+    assert choice.problem.chain.results[0].batch_strides == (9 * 2**20, 9)
+
+
 def test_a_gradient_stores_no_intermediate(target):
     case = CASES["forces"]
     (choice,) = chains_in(native(case.function), *case.specs())

@@ -107,7 +107,7 @@ def test_the_key_of_a_chain_never_changes():
 
 def test_a_tuning_declines_a_chain_or_configures_it():
     with tunings.surveying({KEY: tunings.DECLINED}):
-        assert routes(jax_gemm.accelerate(covariance)) == ["tiny", "tiny"]
+        assert not chains_in(jax_gemm.accelerate(covariance), *STACKS)
     stored = Tuning("tiny", True, {"threads": 256, "matrices": 32, "padding": 1})
     with tunings.surveying({KEY: stored}):
         (choice,) = chains_in(jax_gemm.accelerate(covariance), *STACKS)

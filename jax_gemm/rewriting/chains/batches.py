@@ -30,7 +30,7 @@ Axes = tuple[int, ...]
 
 
 class Batch(NamedTuple):
-    axes: Axes  # ascending, and each longer than 1
+    axes: Axes  # in the order that the first product has them, and each longer than 1
     request: Request  # that the products have
 
 
@@ -185,7 +185,7 @@ class Batches:
             return None
         given = [(at, known[id(x)]) for at, x in enumerate(eqn.invars) if id(x) in known]
         axes, *others = {_axes_after(eqn, place, x.axes) for place, x in given}
-        if others or axes is None or list(axes) != sorted(axes):
+        if others or axes is None:
             return None
         is_small = size_along(eqn.outvars[0], small_axes(eqn.outvars[0], axes)) <= MAX_SIDE**2
         return Batch(axes, request) if is_small else None

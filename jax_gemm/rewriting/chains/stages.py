@@ -1,5 +1,6 @@
 """Turns the equations of a chain into its slots and stages."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,22 @@ def _in_order(slot: Slot) -> Broadcast:
     return Broadcast(slot.dtype, ((slot.elements, 1),) if slot.elements > 1 else ())
 
 
+def _in_the_order_of_memory(chain: Chain) -> Chain:
+    """With its batch as most of its arrays have it, so that a block's members lie side by side."""
+    arrays = (*chain.operands, *chain.results)
+    order = sorted(
+        range(len(chain.batch)), key=lambda axis: -sum(x.batch_strides[axis] for x in arrays)
+    )
+    operands, results = (
+        tuple(
+            x._replace(batch_strides=tuple(x.batch_strides[axis] for axis in order)) for x in each
+        )
+        for each in (chain.operands, chain.results)
+    )
+    batch = tuple(chain.batch[axis] for axis in order)
+    return dataclasses.replace(chain, batch=batch, operands=operands, results=results)
+
+
 class Stages:
     """Builds `chain`, whose operands are the `arrays`. `before` are steps that make operands."""
 
@@ -80,7 +97,7 @@ class Stages:
         )
         sizes = tuple(aval_of(results[0]).shape[x] for x in along[0])
         parts = tuple(self._slots), tuple(self._operands), tuple(self._stages), tuple(stored)
-        self.chain = with_formulas_merged(Chain(sizes, *parts))
+        self.chain = _in_the_order_of_memory(with_formulas_merged(Chain(sizes, *parts)))
 
     def _viewed(self, atom: Any) -> Any:
         while isinstance(atom, core.Var) and (eqn := self._steps.get(atom)) and is_a_view(eqn):
