@@ -86,6 +86,9 @@ PLAIN = {
     "plaquettes": Case(plaquettes, squares(4, 3), [3], "complex128"),
     "several results": Case(innovation, [*squares(3, 4), ("B", 2, 4), (2, 2)], [4], "float64"),
     "a long trace": Case(lambda a, b: traces(a @ b), squares(2, 8), [1], "complex64"),
+    "a narrower result": Case(
+        lambda a, b: (a @ b @ a).astype("float32"), squares(2, 4), [2], "float64"
+    ),
     "a transposed result": Case(
         lambda a, b, c: (a.mT @ b @ c).mT * 2, [("B", 4, 3), ("B", 4, 5), ("B", 5, 7)], [2]
     ),

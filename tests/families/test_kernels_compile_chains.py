@@ -31,6 +31,12 @@ def test_on_other_cards(target, card, name):
     compile_cleanly(choice.plan, TARGETS[card])
 
 
+def test_a_narrower_result_does_not_widen_the_reads_past_a_chunk(target):
+    (choice,) = choices_for("a narrower result")
+    arrangements = ranked(choice.problem.chain, TARGETS["sm_90"]).values()
+    assert max(x.tilings[-1].tiles.get("kColumnVector", 1) for x in arrangements) == 2
+
+
 @pytest.mark.parametrize("name", ["several results", "a long trace", "forces"])
 def test_no_stage_writes_over_what_is_still_to_be_read_or_stored(target, name):
     (choice,) = choices_for(name)

@@ -10,12 +10,14 @@ import numpy as np
 from jax_gemm.families.parts import occupancy
 from jax_gemm.families.parts.banks import WARP
 from jax_gemm.families.tiny import chain_slots
+from jax_gemm.families.tiny.chain_slots import Settled
 from jax_gemm.families.tiny.cost import RUN_BYTES, SPARE_REGISTERS, Effort, Runs, Tiling
 from jax_gemm.families.tiny.runs import Run
 from jax_gemm.families.tiny.tiling import tilings
 from jax_gemm.model import chain_products
 from jax_gemm.model.chain import Chain, Stage
 from jax_gemm.model.device import Device
+from jax_gemm.model.elements import CHUNK_BYTES
 from jax_gemm.model.integers import round_up
 from jax_gemm.model.problem import Problem
 
@@ -39,7 +41,7 @@ class ChainBlocking(NamedTuple):
 class Arrangement(NamedTuple):
     """All that follows from a blocking."""
 
-    runs: Sequence[Run]  # of each slot
+    runs: Sequence[Settled]  # of each slot
     places: Sequence[range]  # of each slot, in shared memory
     tilings: Sequence[Tiling | None]  # of each stage that multiplies
     resident_blocks: int  # with registers to spare
@@ -75,7 +77,7 @@ def _options(chain: Chain, device: Device) -> Iterator[tuple[ChainBlocking, Arra
 
 
 def _run_lengths(
-    chain: Chain, runs: Sequence[Run], device: Device
+    chain: Chain, runs: Sequence[Settled], device: Device
 ) -> list[tuple[int, list[range]]]:
     """Those whose slots take a fitting share of shared memory, or else the nearest to that."""
     found: list[tuple[int, list[range]]] = []
@@ -90,7 +92,7 @@ def _run_lengths(
 
 def _arranged(
     chain: Chain,
-    runs: Sequence[Run],
+    runs: Sequence[Settled],
     places: Sequence[range],
     blocking: ChainBlocking,
     device: Device,
@@ -123,9 +125,11 @@ def _arranged(
     return Arrangement(runs, places, chosen, resident, cycles / matrices)
 
 
-def _posed(chain: Chain, product: Stage, runs: Sequence[Run]) -> tuple[Problem, Runs]:
+def _posed(chain: Chain, product: Stage, runs: Sequence[Settled]) -> tuple[Problem, Runs]:
     a, b = (dataclasses.replace(runs[x.slot], outer_major=x.k_major) for x in product.factors)
-    return chain_products.of_one_member(chain, product), (a, b, runs[product.target])
+    # A thread reads as many columns of b at once as it stores, even if it stores a narrower type.
+    c = dataclasses.replace(runs[product.target], most_vector=CHUNK_BYTES // b.element_bytes)
+    return chain_products.of_one_member(chain, product), (a, b, c)
 
 
 @functools.lru_cache(maxsize=128)

@@ -7,12 +7,19 @@ from typing import Self
 
 from jax_gemm.families.tiny.runs import Run
 from jax_gemm.model.chain import Array, Chain
-from jax_gemm.model.elements import STORED
+from jax_gemm.model.elements import CHUNK_BYTES, STORED
 from jax_gemm.model.problem import Axis, total_size
 
 
-class _Settled(Run):
+@dataclasses.dataclass(frozen=True)
+class Settled(Run):
     """Several stages use it, so none of their tilings may choose its padding."""
+
+    most_vector: int = CHUNK_BYTES  # elements
+
+    @property
+    def widest_vector(self) -> int:
+        return min(super().widest_vector, self.most_vector)
 
     def paddings(self) -> Iterator[Self]:
         yield self
@@ -35,10 +42,10 @@ def runs_of(chain: Chain) -> list[Run]:
     return runs
 
 
-def padded(run: Run, level: int) -> Run:
+def padded(run: Run, level: int) -> Settled:
     """With no padding at level 0, and then with each denser one that it can have."""
     choices = list(run.paddings())
-    return _Settled(**dataclasses.asdict(choices[min(level, len(choices) - 1)]))
+    return Settled(**dataclasses.asdict(choices[min(level, len(choices) - 1)]))
 
 
 def placed(lifetimes: Mapping[int, range], sizes: Sequence[int]) -> list[range]:
