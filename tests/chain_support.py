@@ -89,6 +89,9 @@ PLAIN = {
     "a narrower result": Case(
         lambda a, b: (a @ b @ a).astype("float32"), squares(2, 4), [2], "float64"
     ),
+    "a wider result": Case(
+        lambda a, b: (a @ b @ a).astype("complex128"), squares(2, 16), [2], "bfloat16"
+    ),
     "a transposed result": Case(
         lambda a, b, c: (a.mT @ b @ c).mT * 2, [("B", 4, 3), ("B", 4, 5), ("B", 5, 7)], [2]
     ),

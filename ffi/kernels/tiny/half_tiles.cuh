@@ -98,7 +98,8 @@ class HalfTiles {
       return c.finished(sum, line[column], matrix, row, column);
     };
     const int left = Columns::index(lane, slot), right = Columns::index(lane + 1, slot);
-    if constexpr (!Tiles::kBlockedColumns && Config::kN % 2 == 0) {
+    // Runs are aligned to a chunk, which is too little for a pair of complex128.
+    if constexpr (!Tiles::kBlockedColumns && Config::kN % 2 == 0 && sizeof(Out) <= 8) {
       if (Columns::exists(lane, slot)) {
         store_pair(line + left, finished(first, left), finished(second, left + 1));
       }
