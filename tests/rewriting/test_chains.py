@@ -167,6 +167,15 @@ def test_a_product_with_an_algorithm_of_xla_ends_a_chain(target):
     assert lengths_of(chains_in(jax_gemm.accelerate(function), big, big)) == [2]
 
 
+@pytest.mark.filterwarnings("ignore:Casting complex values to real")
+def test_a_real_product_of_a_complex_operand_ends_a_chain(target):
+    def function(a, b):
+        numbers = (((2,), (1,)), ((0,), (0,)))
+        return lax.dot_general(a @ a @ a, b, numbers, preferred_element_type="float64")
+
+    assert lengths(function, spec("complex64", *STACK.shape), STACK) == [2]
+
+
 def test_an_effect_between_products_keeps_its_place(target):
     def function(a, b):
         x = a @ b

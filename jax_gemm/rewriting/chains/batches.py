@@ -71,7 +71,8 @@ def operand_type(product: Eqn) -> str | None:
     arithmetic = choose_arithmetic(lhs, rhs, out, product.params["precision"])
     if isinstance(arithmetic, str) or arithmetic.result != out.name:
         return None
-    return arithmetic.operands
+    drops_a_part = "c" in (lhs.kind, rhs.kind) and out.kind != "c"  # no formula converts so
+    return None if drops_a_part else arithmetic.operands
 
 
 def _is_plain(eqn: Eqn) -> bool:
