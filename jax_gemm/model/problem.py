@@ -162,9 +162,7 @@ class Problem:
     grouping: Grouping | None = None
     epilogue: Epilogue | None = None
     batch_invariant: bool = False  # an element's bits may depend only on its own row and column
-    chain: Chain | None = (
-        None  # all of which is then computed. The rest describes one product of it
-    )
+    chain: Chain | None = None  # is computed whole. The other fields describe its widest product
 
     def __hash__(self) -> int:
         return self._hash

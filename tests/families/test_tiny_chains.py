@@ -90,6 +90,10 @@ def carrying_two(f, p, q):
     return lax.fori_loop(0, 2, lambda _, x: (y := covariance(f, *x), y @ f), (p, q))
 
 
+def across_members(f, p):
+    return lax.fori_loop(0, 2, lambda _, p: f @ p @ f + p.swapaxes(0, 1), p)
+
+
 NEIGHBOURS = {
     "slices off 16 bytes": (lambda u: covariance(u[1:-1], u[2:], u[:-2]), stacks(1)),
     "a result over its operand": (
@@ -103,6 +107,7 @@ NEIGHBOURS = {
     ),
     "a carry that is used again": (lambda f, p, q: in_a_loop(f, p, q) - p, stacks(3)),
     "a carry that is both operands": (lambda f, q: in_a_loop(f, f, q), stacks(2)),
+    "a carry that other blocks read": (across_members, stacks(2, (40, 40, 3, 3))),
     "two carries": (carrying_two, stacks(3)),
 }
 
