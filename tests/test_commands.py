@@ -122,7 +122,8 @@ def test_the_readme_example():
 
 def test_the_example_of_enable_reaches_into_jax(target, capsys):
     exec(examples_in("docs/enable.md")[0], {})
-    assert "takes 2 of 2 calls" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "a chain of 2 products" in output and "takes 1 of 1 call" in output
 
 
 def test_the_example_of_accelerate_fuses(target, capsys):
