@@ -93,8 +93,7 @@ def _mma(results: Results) -> Rows:
 
 def _programs(family: str, results: Results) -> Rows:
     for x in _measured(results, family):
-        memory = " / ".join(f"{size / 2**20:.0f}" for size in x.temporary_bytes or ())
-        yield x.workload, *x.time_cells(), memory
+        yield x.workload, *x.time_cells(), _memory(x)
 
 
 def _quantised(results: Results) -> Rows:
@@ -102,6 +101,17 @@ def _quantised(results: Results) -> Rows:
         rivals = ", ".join(f"{name} {us:.1f}" for name, us in x.rivals_us.items())
         error = figure(x.error_ratio, "{:.2f}")
         yield x.workload, _kernels(x), *x.time_cells(), error, rivals or "-"
+
+
+def _layers(results: Results) -> Rows:
+    for x in _measured(results, "layers"):
+        rate, torch = figure(x.tera_operations, "{:.0f}"), x.rivals_us.get("torch")
+        ours, alone, _ = x.time_cells()
+        yield x.workload, ours, rate, alone, _memory(x), figure(torch, "{:.1f}")
+
+
+def _memory(result: Result) -> str:
+    return " / ".join(f"{size / 2**20:.0f}" for size in result.temporary_bytes or ())
 
 
 def _kernels(result: Result) -> str:
@@ -157,6 +167,7 @@ TABLES: dict[str, dict[str, Callable[[Results], Rows]]] = {
         "| among neighbours | ours, us |": functools.partial(_programs, "context"),
         "| quantised, M x N x K |": _quantised,
         "| reduced, M x N x K |": functools.partial(_programs, "reduced"),
+        "| expert layer |": _layers,
         "| library and program |": _libraries,
         "| type | 4096^3: invariant": _invariance,
         "| type | sides | median |": _tiny_sizes,

@@ -21,7 +21,7 @@ _FIELDS = ("values", "scales", "zero_points")
 class Quantized:
     """A pytree that stands for `(values - zero_points) * scales`.
 
-    It is an operand of `matmul`, `dot_general`, `einsum`, `ragged_dot` and `@`.
+    It is an operand of `matmul`, `dot_general`, `einsum`, `ragged_dot`, `expert_mlp` and `@`.
 
     Args:
         values: Of int4, uint4, int8, uint8, float4_e2m1fn, float8_e4m3fn or float8_e5m2.

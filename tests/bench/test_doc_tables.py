@@ -46,6 +46,7 @@ def test_every_table_is_written(write, capsys):
         "| 64 | 20.0 | 25.0 | - |",
         "| c128 plaquette action of a 32^4 lattice | 20.0 | 50.0 | 2.50x | 1 / 4 |",
         "| fp4 by 32, 16x28672x8192 | `tiny` | 20.0 | 50.0 | 2.50x | - | torch 25.0 |",
+        "| expert_mlp, 1 token | 20.0 | 7 | 50.0 | 1 / 4 | 25.0 |",
         "| f32 highest | 20.0 / 50.0 | 0.40x | 20.0 / 50.0 | 0.40x |",
         "| c64 | 33 to 64 | 80% | 80.0% at 33x33x33 | 10 of 10 |",
     }
