@@ -165,6 +165,29 @@ def test_an_activation_is_read_anew_if_it_holds_arrays():
     assert_same(layer(*operands), 2 * before)
 
 
+@pytest.mark.parametrize("implementation", (None, "host"))
+def test_under_strict_promotion(implementation):
+    operands, experts = layer_operands("bfloat16")
+    operands = [*operands[:3], operands[3].astype("float32"), *biases(operands)]
+    expected = dense_with_cotangents(operands, experts)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        actual = on_cpu(
+            with_cotangents(layer_of(experts, implementation=implementation)), *operands
+        )
+    assert_near(actual, expected, "bfloat16")
+
+
+@pytest.mark.parametrize("x64", (False, True))
+def test_exported_for_any_number_of_tokens(x64):
+    (x, w_in, w_out, weights), experts = layer_operands("float32")
+    expected = dense_with_cotangents([x, w_in, w_out, weights], experts)[0]
+    with jax.enable_x64(x64):
+        types = jax.export.symbolic_args_specs((x, experts, weights), "t, _")
+        layer = jax.jit(lambda x, *routes: expert_mlp(x, w_in, w_out, *routes))
+        actual = jax.export.export(layer)(*types).call(x, experts, weights)
+    assert_near(actual, expected, "float32")
+
+
 @pytest.mark.parametrize("shape", [(0, 3), (4, 0)])
 def test_no_pairs(shape):
     (x, w_in, w_out, weights), experts = layer_operands("float32", *shape)

@@ -346,12 +346,15 @@ def really_jitted() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _with_settled_types(avals: Sequence[Any]) -> Iterator[None]:
+def _with_settled_types(avals: Sequence[Any], symbols: Sequence[str] = ()) -> Iterator[None]:
     # The types were settled while tracing, perhaps under an x64 setting that has since ended. But
     # x64 also sets the width of symbolic sizes, which must match the rest of the module.
     is_static = all(isinstance(size, int) for aval in avals for size in aval.shape)
+    needs_x64 = any(jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype for x in avals if symbols)
     with (
-        jax.enable_x64(True) if is_static else contextlib.nullcontext(),
+        jax.enable_x64(True)
+        if is_static and (needs_x64 or not symbols)
+        else contextlib.nullcontext(),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):
@@ -372,7 +375,8 @@ def lower_function(
     def listed(*arrays: Any) -> list[Any]:
         return jax.tree.leaves(function(*arrays))
 
-    with _with_settled_types(avals):
+    # Each function of the module takes its symbolic sizes, even one that uses none of them.
+    with _with_settled_types(avals, ctx.module_context.shape_poly_state.dim_vars):
         return mlir.lower_fun(listed, multiple_results=True)(ctx.replace(avals_in=avals), *values)
 
 

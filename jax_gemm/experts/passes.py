@@ -80,7 +80,7 @@ class _Pass:
 
     def __init__(self, settings: Settings, routes: _Routes, arrays: Arrays) -> None:
         self.settings, self.routes, self.dtype = settings, routes, arrays.dtype
-        self.wide = sum_type(jnp.result_type(self.dtype, arrays.weights))
+        self.wide = jnp.promote_types(sum_type(self.dtype), sum_type(arrays.weights.dtype))
         self._request = checked_request(NAME, settings.implementation)
 
     def product(self, a: jax.Array, b: jax.Array, is_derived: bool = False) -> jax.Array:
@@ -97,7 +97,7 @@ class _Pass:
 
     def joined(self, parts: list[jax.Array]) -> jax.Array:
         if self.settings.pairing == "interleaved":
-            return jnp.stack(parts, -1).reshape(len(parts[0]), -1)
+            return jnp.stack(parts, -1).reshape(parts[0].shape[0], -1)
         return jnp.concatenate(parts, -1)
 
     def hidden(self, parts: list[jax.Array], captured: Any) -> jax.Array:
@@ -136,8 +136,8 @@ def _backward(
     hidden, to_parts = jax.vjp(steps.hidden, parts, arrays.captured)
     of_parts, of_captured = to_parts((unweighted * weights).astype(x.dtype))
     of_sums = steps.joined(of_parts)
-    of_weights = rows_at((unweighted * hidden).sum(1), routes.row_of_pair)
-    of_w_out = product((hidden * weights).astype(x.dtype), rows)
+    of_weights = rows_at((unweighted * hidden.astype(wide)).sum(1), routes.row_of_pair)
+    of_w_out = product((hidden.astype(wide) * weights).astype(x.dtype), rows)
     of_w_in = product(routes.of_tokens(x), of_sums)
     of_x = rows_at(product(of_sums, w_in.mT), routes.row_of_pair).sum(1, wide).astype(x.dtype)
 

@@ -13,12 +13,14 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jax_gemm import _compat
-from jax_gemm.lowering.arithmetic import sum_type
+from jax_gemm.lowering.arithmetic import Arithmetic, sum_type
 from jax_gemm.lowering.indexed_rows import rows_at
 from jax_gemm.lowering.views import View, aval_behind, marked_parts, row_major_strides
 from jax_gemm.model.problem import BUFFERS, Buffer, Gather, Problem
 from jax_gemm.model.signature import Signature
 
+# Moving a factor past a sum must not overflow, so both ends must have float32's range.
+SCALED_TYPES = {"bfloat16", "float32"}
 _NAME = "gathered.by_jax_gemm"
 _gathered_p = core.Primitive(_NAME)
 
@@ -54,15 +56,19 @@ class Marked(NamedTuple):
     avals: Sequence[Any]
 
 
-def marked_operand(problem: Problem, views: Sequence[View]) -> Marked | None:
+def marked_operand(
+    problem: Problem, views: Sequence[View], arithmetic: Arithmetic
+) -> Marked | None:
     """The ragged operand that is marked, or the wider if both are."""
+    rounded_to = getattr(arithmetic.rounded_to, "name", problem.dtype)
     sides = BUFFERS[: 1 + problem.sums_groups]
     are_plain = [_lies_as_its_source(view) for view in views[: len(sides)]]
+    can_scale = all(are_plain) and {problem.dtype, rounded_to} <= SCALED_TYPES
     found: list[Marked] = []
     for buffer, view, is_plain in zip(sides, views, are_plain, strict=False):
         if is_plain and (parts := marked_parts(view.source, _NAME)):
             gather, avals = Gather(buffer, len(parts) > 2), list(map(aval_behind, parts))
-            if all(avals) and (all(are_plain) or not gather.is_scaled):
+            if all(avals) and (can_scale or not gather.is_scaled):
                 found.append(Marked(gather, parts, avals))
     return max(found, key=lambda x: x.avals[0].shape[1], default=None)
 
@@ -87,7 +93,7 @@ def with_rows_unpacked(
         taken["a_factors"] = (rows.scales,)
     elif rows.scales is not None:  # a term of a sum may have its factor on either side
         other: Buffer = "b" if own == "a" else "a"
-        taken[other] = _scaled(getattr(arrays, other), rows.scales)
+        taken[other] = _scaled(getattr(arrays, other).astype(problem.dtype), rows.scales)
     return arrays._replace(**taken)
 
 

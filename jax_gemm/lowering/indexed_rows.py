@@ -12,7 +12,7 @@ def rows_at(array: jax.Array, index: jax.Array) -> jax.Array:
 def inverted(order: jax.Array) -> jax.Array:
     """The permutation that undoes this one, as int32."""
     places = jnp.zeros_like(order, "int32")
-    return places.at[order].set(lax.iota("int32", len(order)), unique_indices=True)
+    return places.at[order].set(lax.iota("int32", order.shape[0]), unique_indices=True)
 
 
 def permuted(array: jax.Array, order: jax.Array) -> jax.Array:

@@ -46,5 +46,5 @@ def ragged_native(avals: Sequence[Any], operands: Sequence[Any], arithmetic: Ari
     k = or_unit(Axis(rhs.shape[-2], a_k, b_k, 0))
     types = (*operands_of_type(arithmetic.operands), arithmetic.result)
     problem = Problem((groups,), m, n, (k,), *types, grouping=Grouping(sums_groups))
-    marked = marked_operand(problem, views)
+    marked = marked_operand(problem, views, arithmetic)
     return Native(problem, views, lambda a, b, x: Signature(a, b, starts=x), marked=marked)

@@ -165,6 +165,30 @@ def test_an_index_out_of_range_fills_and_its_nan_stays_in_its_group(implementati
     assert_same(run(implementation, 0, [GATHERS], summed, x, other, index), expected)
 
 
+@each_implementation(LOOPS)
+def test_one_gathered_row(implementation):
+    x, w = integers((TOKENS, 64), "bfloat16"), sparse((2, 64, 64), "bfloat16", 1)
+
+    def product(x, w, index):
+        return lax.ragged_dot(x[index], w, np.array([0, 1], "int32"))
+
+    actual = run(implementation, 0, [GATHERS], product, x, w, INDEX[:1])
+    assert_same(actual, (widened(x[INDEX[:1]]) @ widened(w[1])).astype(x.dtype))
+
+
+@each_implementation(("host", "mma"))
+def test_scales_are_not_rounded_to_the_type_of_the_other_operand(implementation):
+    x, other = integers((TOKENS, 64), "float32"), integers((ROWS, 64), "float16", 1)
+    scales = integers((ROWS, 1), "float32", 2) / 2**30
+
+    def summed(x, other, scales, index):
+        options = {"preferred_element_type": "float32"}
+        return lax.ragged_dot_general(x[index] * scales, other, SIZES, SUM_OVER_ROWS, **options)
+
+    actual = run(implementation, 0, [GATHERS], summed, x, other, scales, INDEX)
+    assert_same(actual, sum_loop(x[INDEX] * scales, other, SIZES, len(SIZES)).astype(x.dtype))
+
+
 @each_implementation(LOOPS[1:])
 def test_rows_that_are_not_aligned_are_gathered_by_xla(implementation):
     x, w = integers((TOKENS, 21), "bfloat16"), sparse((len(SIZES), 21, 40), "bfloat16", 1)

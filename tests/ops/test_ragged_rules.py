@@ -188,3 +188,16 @@ def test_bad_input(changes, error, message):
 def test_too_many_rows():
     with pytest.raises(ValueError, match=f"lhs has {2**30} rows"):
         jax.eval_shape(jax_gemm.ragged_dot, spec("float32", 2**30, 4), RHS, SIZES)
+
+
+def test_an_export_in_which_only_another_argument_has_a_symbolic_size():
+    rows, matrices = integers((6, 4), "float32"), integers((2, 4, 3), "float32")
+    sizes = np.array([1, 4], "int32")
+
+    def program(rows, other):
+        return jax_gemm.ragged_dot(rows, matrices, sizes), other
+
+    with jax.enable_x64(False):
+        types = jax.export.symbolic_args_specs((rows, rows), (None, "t, _"))
+        actual, _ = jax.export.export(jax.jit(program))(*types).call(rows, rows)
+    assert_same(actual, row_loop(rows, matrices, sizes).astype("float32"))

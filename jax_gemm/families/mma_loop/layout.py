@@ -42,7 +42,9 @@ def has_whole_pieces(problem: Problem, buffer: Buffer) -> bool:
 
 def operand_words(problem: Problem, buffer: Buffer) -> tuple[int, ...]:
     """As OperandLayout has them."""
-    pitch = _along_and_across(problem, buffer)[1].stride(buffer)
+    along, across = _along_and_across(problem, buffer)
+    # A lone row has no stride, but the source that it is gathered from has.
+    pitch = along.size if problem.gathers(buffer) else across.stride(buffer)
     batch = innermost_first([axis.stride(buffer) for axis in problem.batch], 0)
     bits = problem.stored_bits(buffer)
     return problem.outer(buffer).size, *(stride * bits // 8 for stride in (pitch, 0, *batch))

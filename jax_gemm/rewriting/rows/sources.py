@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jax_gemm.lowering.gathered import Rows, mark_gathered
+from jax_gemm.lowering.gathered import SCALED_TYPES, Rows, mark_gathered
 from jax_gemm.lowering.indexed_rows import inverted, rows_at
 from jax_gemm.ops.operands import as_int32
 from jax_gemm.ops.product_primitive import product_p
@@ -22,8 +22,6 @@ from jax_gemm.rewriting.rows.indices import Indices
 from jax_gemm.rewriting.rows.moves import Move, holds_floats, move_of, ragged_operands
 from jax_gemm.routing.request import Request
 
-# Moving a factor past a sum must not overflow, so both ends must have float32's range.
-_SCALED_TYPES = {"bfloat16", "float32"}
 _IDENTITIES = ("copy", "name", "pvary")
 _MOST_STEPS = 16
 
@@ -230,7 +228,7 @@ def mark_operands(graph: Graph, indices: Indices) -> None:
         if graph.is_returned(operand) or not all(map(is_row_operand, users)):
             continue
         trace = _Tracer(graph, indices, operand).trace(operand, 1)
-        if not (trace and trace.is_indexed) or (trace.is_scaled and trace.dtypes - _SCALED_TYPES):
+        if not (trace and trace.is_indexed) or (trace.is_scaled and trace.dtypes - SCALED_TYPES):
             continue
         inputs = list(dict.fromkeys([operand, *variables(trace.inputs)]))
         marked, maker = core.Var(operand.aval), graph.producer(operand)

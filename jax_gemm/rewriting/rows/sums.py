@@ -36,7 +36,9 @@ class _Summed(Shortcut):
         *scales, rows = (given[x].reshape(len(index), -1) for x in self.factors)
         sum_runs = self._in_equal_runs if self.repeats else self._in_any_runs
         sums = sum_runs(rows, index, *scales)
-        return [(sums if self.replaces_the_table else given[move.table] + sums).astype(rows.dtype)]
+        if not self.replaces_the_table:
+            sums += given[move.table].astype(sums.dtype)
+        return [sums.astype(rows.dtype)]
 
     def _in_equal_runs(self, rows: jax.Array, index: jax.Array) -> jax.Array:
         """XLA makes one loop of the gather and the sum."""
