@@ -64,9 +64,7 @@ class Pipeline {
 
   void wait_until_full() {
     barriers_.full[stage_].wait(phase_);
-#ifndef NO_GATHER_FENCE
     if constexpr (kGathers<Config>) fence_for_copy_engine();  // wgmma reads as that does
-#endif
   }
 
   // Consumer, a whole warp.

@@ -131,7 +131,9 @@ class Tiling(TileGrid):
             return False
         # The producer holds the indices of a tile's gathered rows in its few registers.
         has_many_rows = problem.groups_rows and problem.gather and self.tile_m > _MOST_GATHERED_ROWS
-        if has_many_rows or (problem.permutes and self.width % line):
+        # Gathering is the limit of a sum over rows, and ping-pong's small tiles need more of it.
+        gathers_much = problem.sums_groups and problem.gather and self.ping_pong
+        if has_many_rows or gathers_much or (problem.permutes and self.width % line):
             return False
         # A line that overlaps the one before would read an addend that has been overwritten.
         in_place = self.aligned_result and problem.last_steps and problem.last_steps.in_place
