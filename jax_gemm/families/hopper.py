@@ -21,6 +21,7 @@ from jax_gemm.model.problem import BUFFERS, Problem
 
 _FP8_RESULT_DOUBT = 1.25  # such an epilogue was timed to hide less well than its steps say
 _MANY_REDUCERS_DOUBT = 1.3
+_CHOSEN_ROWS_COST = 0.12  # of a full tile's time, if threads move its rows and not the copy engine
 _LONG_SUM = 1024  # beside which storing the product takes little time
 
 
@@ -94,6 +95,9 @@ def _main_work(staged: Problem, tiling: Tiling) -> Work:
     waves, is_odd = tiling.waves, not tiling.aligned_result
     run = staged.pairs / staged.batch_size
     cycles = tiling.cycles + (run - 1) * waves * tiling.k_blocks * tiling.multiplying_cycles
+    if staged.gather or staged.permutes:
+        filled = staged.m.size / (tiling.rows * tiling.tile_m * tiling.cluster_m)
+        cycles *= 1 + _CHOSEN_ROWS_COST * filled
     if staged.multiplies_codes:
         cycles *= narrow.pair_slowdown(staged, tiling.scales_by_box)
     loads = {

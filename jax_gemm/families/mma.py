@@ -22,6 +22,7 @@ from jax_gemm.model.elements import BYTE_TYPES, HALF_FLOATS
 from jax_gemm.model.plan import Launch, Plan, Pointers, Words
 from jax_gemm.model.problem import Feature, Problem
 
+_GATHERED_SUM_SLOWDOWN = 1.33  # timed: each K block has indices of its own
 _PAIRED_COLUMNS = WARP_COLUMNS // 2  # of each product, in a warp
 
 
@@ -60,7 +61,8 @@ def _layout_refusal(problem: Problem, in_place: bool) -> str | None:
 
 def _work(problem: Problem, tiles: Tiles, tiling: Tiling) -> list[Work]:
     staged, repacks = layout.stage(problem, tiles.in_place)
-    loads = {"mma cycles": tiling.cycles, "bytes": estimates.moved_bytes(staged)}
+    slowdown = _GATHERED_SUM_SLOWDOWN if problem.gather and problem.sums_groups else 1
+    loads = {"mma cycles": slowdown * tiling.cycles, "bytes": estimates.moved_bytes(staged)}
     return [
         *loop_product.copies(staged, repacks),
         Work("mma", loads),

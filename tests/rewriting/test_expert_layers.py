@@ -106,6 +106,16 @@ def test_by_default_no_scatter_of_rows_is_left(target, dispatch, combine):
     )  # a gathered copy takes one of these
 
 
+def test_beside_very_wide_experts_a_gathered_copy_costs_less(target):
+    def product(x, w, sizes, index):
+        return lax.ragged_dot(x[index], w, sizes)
+
+    for columns, count in ((1024, 1), (28672, 0)):
+        operands = spec("bfloat16", 8192, 4096), spec("bfloat16", 8, 4096, columns)
+        operands += spec("int32", 8), spec("int32", 16384)
+        assert count_in(GATHERS, jax_gemm.accelerate(product), *operands) == count
+
+
 def test_enable_finds_them_whatever_the_order_of_grad(target):
     layer, operands = large_layer()
     with jax_gemm.enable():
