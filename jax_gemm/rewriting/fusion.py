@@ -4,131 +4,21 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
-from jax import lax
 from jax.extend import core
 
-from jax_gemm import _compat
-from jax_gemm.lowering.fused import Factors
 from jax_gemm.lowering.loop_fusion import WIDENED, is_ours
-from jax_gemm.model.elements import FLOATS, FP8_RESULTS
-from jax_gemm.model.epilogue import Epilogue, Step
-from jax_gemm.ops.fused_primitive import fused_product
-from jax_gemm.ops.group_sizes import group_starts
+from jax_gemm.model.elements import FP8_RESULTS
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.ragged_primitive import ragged_p
-from jax_gemm.ops.shortcut import Shortcut, Withdrawn
+from jax_gemm.rewriting.fused_shortcut import Fused, factors_of, groups_rows, stack_axes
 from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, variables
-from jax_gemm.rewriting.pairing import Pair, pair_in
+from jax_gemm.rewriting.pairing import Pair, SharedStack, pair_in, stack_shared_by
 from jax_gemm.rewriting.ragged import reroute_ragged
 from jax_gemm.rewriting.tail import Tail
 from jax_gemm.rewriting.translation import TooDeepError, Translation
 from jax_gemm.routing.request import Request
 
 _TAIL_LENGTHS = (48, 16, 4)  # in equations: shorter ones are tried if an epilogue grows too large
-
-
-def _factors(eqn: Eqn, request: Request) -> Factors | None:
-    """The product's `Factors`, or None unless it is a product that can take an epilogue."""
-    if eqn.primitive not in (product_p, ragged_p) and not _compat.is_ragged_dot(eqn):
-        return None
-    avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    params, out = eqn.params, avals[-1]
-    if not _compat.is_plain(avals) or any(aval.size == 0 for aval in avals):
-        return None
-    if eqn.primitive is product_p:
-        axes = (params["dimension_numbers"], params["result_axes"])
-        factors = Factors(params["request"], params["precision"], out.shape, out.dtype, *axes)
-    elif eqn.primitive is ragged_p:
-        product = params["product"]
-        factors = Factors(product.request, product.precision, out.shape, out.dtype)
-    elif [aval.ndim for aval in avals] == [2, 3, 1, 2] and _stack_axes(eqn):
-        factors = Factors(request, params["precision"], out.shape, out.dtype)
-    else:
-        return None
-    if _compat.has_split(avals):
-        factors = factors._replace(sharding=out.sharding)
-    return factors if factors.request.regroups else None
-
-
-def _stack_axes(eqn: Eqn) -> tuple[int, ...] | None:
-    """The group, summed and kept axis of the matrices in one of JAX's ragged products of rows."""
-    numbers = eqn.params["ragged_dot_dimension_numbers"]
-    (lhs_summed, rhs_summed), _ = numbers.dot_dimension_numbers
-    if tuple(lhs_summed) != (1,) or tuple(numbers.lhs_ragged_dimensions) != (0,):
-        return None
-    taken = (*numbers.rhs_group_dimensions, *rhs_summed)
-    return (*taken, 3 - sum(taken))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Fused(Shortcut):
-    """A product with its epilogue. It takes the prologue's inputs, then any values to wait for."""
-
-    prologue: core.Jaxpr  # gives the product's operands, any second b, and the epilogue's operands
-    product: Eqn
-    factors: Factors
-    epilogue: Epilogue
-    shapes: tuple[tuple[int, ...], ...]
-    constraint: Eqn | None  # a sharding constraint among the steps, which now follows them
-    waits: bool = True
-    has_rules = False
-    takes_split_types = True
-
-    def __call__(self, *inputs: Any) -> Sequence[jax.Array]:
-        return self.results(inputs)
-
-    def results(self, inputs: Sequence[Any], *places: jax.Array) -> Sequence[jax.Array]:
-        """`places` may be one permutation, which says where each ragged row is stored."""
-        count = len(self.prologue.invars)
-        arrays = list(jax.core.eval_jaxpr(self.prologue, (), *inputs[:count]))
-        if self.waits and (awaited := inputs[count:]):
-            arrays[-1], _ = lax.optimization_barrier((arrays[-1], awaited))
-        if _compat.is_ragged_dot(self.product):
-            for stack in (1, 3)[: 1 + (self.epilogue.is_gated and not self.factors.pairing)]:
-                arrays[stack] = lax.transpose(arrays[stack], _stack_axes(self.product) or ())
-            arrays[2] = group_starts(arrays[2], None, len(arrays[1]), len(arrays[0]))
-        factors = self.factors._replace(permutes=bool(places))
-        results = fused_product(factors, self.epilogue, [*arrays, *places])
-        if eqn := self.constraint:
-            results = [eqn.primitive.bind(x, **eqn.params) for x in results]
-        return [x.reshape(shape) for x, shape in zip(results, self.shapes, strict=True)]
-
-    @property
-    def likeness(self) -> object:
-        """What fused products have in common if they get the same route."""
-        return self.factors, self.epilogue, tuple(x.primitive for x in self.prologue.eqns)
-
-    def on_a_mesh(self) -> Shortcut:
-        """It would wait for a gradient's collective too, which XLA could otherwise overlap."""
-        return dataclasses.replace(self, waits=False)
-
-    def inside(self, outer: Request) -> Shortcut:
-        request = self.factors.request.filled_by(outer)
-        factors = self.factors._replace(request=request)
-        return dataclasses.replace(self, factors=factors) if request.regroups else Withdrawn()
-
-
-def as_fused(graph: Graph, eqn: Eqn, request: Request) -> Fused | None:
-    """A ragged product with one result that is an array of its own, and with any epilogue."""
-    if isinstance(fused := eqn.params.get("fast"), Fused):
-        is_plain = fused.shapes == (fused.factors.shape,) and not fused.constraint
-        return (
-            fused
-            if is_plain and _is_ragged(fused.factors) and not fused.epilogue.in_place
-            else None
-        )
-    factors = _factors(eqn, request)
-    if factors is None or not _is_ragged(factors) or factors.dtype.name not in FLOATS:
-        return None
-    inputs = [core.Var(x.aval) for x in eqn.invars]
-    nothing = Epilogue((Step("product", factors.dtype.name),), (), (0,))
-    return Fused(graph.piece(inputs, [], inputs), eqn, factors, nothing, (factors.shape,), None)
-
-
-def _is_ragged(factors: Factors) -> bool:
-    """Whether it is a product of groups of rows, and not a sum over them."""
-    return not factors.dimension_numbers and len(factors.shape) == 2
 
 
 class _Head(NamedTuple):
@@ -147,16 +37,16 @@ class _Head(NamedTuple):
 
 
 def fuse(graph: Graph, request: Request, gates: bool = True, stores_fp8: bool = True) -> None:
-    for var in [eqn.outvars[0] for eqn in graph.ordered() if _factors(eqn, request)]:
+    for var in [eqn.outvars[0] for eqn in graph.ordered() if factors_of(eqn, request)]:
         eqn = graph.producer(var)
         if eqn is None:  # it has become the gate of an earlier one
             continue
-        siblings, factors = _siblings(graph, eqn) if gates else [], _factors(eqn, request)
+        siblings, factors = _siblings(graph, eqn) if gates else [], factors_of(eqn, request)
         for gate in siblings:
             if _is_widened(graph, gate.invars[1]):  # which takes too many steps for a prologue
                 graph.hoist(gate.invars[1], eqn)
         heads = [*(_Head([eqn, gate]) for gate in siblings), _Head([eqn])]
-        if gates and factors and _is_ragged(factors) and (pair := pair_in(graph, var)):
+        if gates and factors and groups_rows(factors) and (pair := pair_in(graph, var)):
             heads.insert(0, _Head([eqn], pair))
         any(
             _try(graph, request, head, Tail(graph, eqn, head.sources, most, stores_fp8))
@@ -189,7 +79,7 @@ def _siblings(graph: Graph, eqn: Eqn) -> list[Eqn]:
 
 def _try(graph: Graph, request: Request, head: _Head, tail: Tail) -> bool:
     (product, *gates), sources = head.products, head.sources
-    factors = _factors(product, request)
+    factors = factors_of(product, request)
     assert factors is not None
     if head.pair:
         factors = factors._replace(shape=sources[0].aval.shape, pairing=head.pair.pairing)
@@ -231,6 +121,8 @@ def _try(graph: Graph, request: Request, head: _Head, tail: Tail) -> bool:
     outvars = [core.Var(x.aval) for x in tail.results]
     piece = graph.piece(inputs, unfused.ordered(), unfused.outvars)
     shortcut = graph.shortcut(product, piece, fast, outvars)
+    if gates and (shared := _shared_stack(graph, fast, arrays)):
+        shortcut = _reading_one_stack(graph, shortcut, fast, shared)
     graph.add(shortcut, graph.place[product])
     for old, new in zip(tail.results, outvars, strict=True):
         graph.redirect(old, new, tail.takes_whole if old in tail.whole else lambda _: True)
@@ -244,6 +136,31 @@ def _try(graph: Graph, request: Request, head: _Head, tail: Tail) -> bool:
             piece = graph.piece([*inputs, *awaited], unfused.ordered(), unfused.outvars)
             graph.substitute(shortcut, graph.shortcut(product, piece, fast, outvars))
     return True
+
+
+def _shared_stack(graph: Graph, fast: Fused, arrays: Sequence[Any]) -> SharedStack | None:
+    """The array that a gated pair of ragged products has both its stacks cut from."""
+    if not groups_rows(fast.factors) or fast.epilogue.addend is not None:
+        return None
+    keeps_last = fast.product.primitive is ragged_p or stack_axes(fast.product) == (0, 1, 2)
+    return stack_shared_by(graph, arrays[1], arrays[3]) if keeps_last else None
+
+
+def _reading_one_stack(graph: Graph, gated: Eqn, fast: Fused, shared: SharedStack) -> Eqn:
+    """A shortcut that spares XLA's copies of the two, and otherwise leaves `gated` to run."""
+    inputs = list(dict.fromkeys([*gated.invars, shared.whole]))
+    a, _, starts, _, *operands = fast.prologue.outvars
+    steps = tuple(
+        x._replace(number=1 - x.number) if x.operation == "product" and shared.is_reversed else x
+        for x in fast.epilogue.steps
+    )
+    paired = dataclasses.replace(
+        fast,
+        prologue=graph.piece(inputs, fast.prologue.eqns, [a, shared.whole, starts, *operands]),
+        factors=fast.factors._replace(pairing=shared.pairing),
+        epilogue=fast.epilogue._replace(steps=steps),
+    )
+    return graph.shortcut(gated, graph.piece(inputs, [gated], gated.outvars), paired, gated.outvars)
 
 
 def _dies_in(graph: Graph, eqn: Eqn, atom: Any) -> bool:

@@ -34,14 +34,44 @@ def pair_in(graph: Graph, matrix: Any) -> Pair | None:
             cuts.append(eqn)
             waiting += zip(eqn.outvars, pieces, strict=True)
     found.sort(key=lambda x: x[1][0])
-    every = np.arange(width - width % 2)
+    pairing = _pairing([columns for _, columns in found], width)
+    return pairing and Pair(pairing, cuts, [var for var, _ in found])
+
+
+class SharedStack(NamedTuple):
+    pairing: Pairing
+    whole: Any
+    is_reversed: bool  # the second of the two has the first column
+
+
+def stack_shared_by(graph: Graph, first: Any, second: Any) -> SharedStack | None:
+    """None unless two stacks of matrices are the halves of one, or its even and odd columns."""
+    wholes, taken = [], []
+    for var in (first, second):
+        eqn = graph.producer(var)
+        if eqn is None or eqn.primitive.name not in ("slice", "split"):
+            return None
+        *others, width = aval_of(eqn.invars[0]).shape
+        if tuple(others) != aval_of(var).shape[:-1] or aval_of(var).shape[-1] == width:
+            return None
+        pieces = _cut(eqn, np.arange(width)[None, None])
+        if pieces is None:
+            return None
+        wholes.append(eqn.invars[0])
+        taken.append(pieces[eqn.outvars.index(var)].ravel())
+    pairing = _pairing(sorted(taken, key=min), width) if wholes[0] is wholes[1] else None
+    return pairing and SharedStack(pairing, wholes[0], bool(taken[0][0] > taken[1][0]))
+
+
+def _pairing(taken: list[np.ndarray], width: int) -> Pairing | None:
+    if width % 2:
+        return None
+    every = np.arange(width)
     ways: dict[Pairing, Any] = {
         "halves": every.reshape(2, -1),
         "interleaved": every.reshape(-1, 2).T,
     }
-    taken = [columns for _, columns in found]
-    pairing = next((name for name, x in ways.items() if np.array_equal(taken, x)), None)
-    return pairing and Pair(pairing, cuts, [var for var, _ in found])
+    return next((name for name, x in ways.items() if np.array_equal(taken, x)), None)
 
 
 def _cut(eqn: Eqn, columns: np.ndarray) -> list[np.ndarray] | None:

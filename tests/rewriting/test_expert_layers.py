@@ -30,6 +30,7 @@ from support import (
     assert_same_trees,
     each_implementation,
     integers,
+    lowered_text,
     on_cpu,
     spec,
     widened,
@@ -37,6 +38,7 @@ from support import (
 from xla_gpu import Compiled, needs_the_plugin
 
 import jax_gemm
+from jax_gemm.lowering.routes import dry_run
 
 WAYS = list(zip(itertools.cycle(DISPATCHES), COMBINES))
 each_way = pytest.mark.parametrize(("dispatch", "combine"), WAYS)
@@ -204,6 +206,33 @@ def test_two_products_are_cut_out_of_one_only_by_halves_or_by_turns(name):
     operands = integers((12, 4), "float32"), integers((3, 4, 16), "float32")
     assert count_in(GATED, native(layer), *operands) == count
     assert_same_trees(jax.jit(native(layer))(*operands), on_cpu(layer, *operands))
+
+
+STACKS = {
+    "split": (lambda w: jnp.split(w, 2, 2), "halves"),
+    "exchanged": (lambda w: (w[..., 8:], w[..., :8]), "halves"),
+    "by turns": (lambda w: (w[..., 1::2], w[..., ::2]), "interleaved"),
+    "overlapping": (lambda w: (w[..., :8], w[..., 4:12]), None),
+    "of two arrays": (lambda w: (w[..., :8], (2 * w)[..., 8:]), None),
+}
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_two_stacks_that_are_cut_from_one_are_read_in_place(monkeypatch, name):
+    cut, pairing = STACKS[name]
+
+    def layer(x, w):
+        gate, up = (lax.ragged_dot(x, each, SIZES) for each in cut(w))
+        return jax.nn.relu(gate) * up
+
+    operands = integers((12, 8), "bfloat16") // 2, integers((3, 8, 16), "bfloat16")
+    assert_same_trees(jax.jit(native(layer))(*operands), on_cpu(layer, *operands))
+    monkeypatch.setenv("JAX_GEMM_TARGET", "sm_90")
+    with dry_run() as decisions:
+        lowered_text(native(layer, "hopper"), *operands)
+    assert [(x.choice.problem.is_gated, x.choice.problem.pairing) for x in decisions] == [
+        (True, pairing)
+    ]
 
 
 def test_a_factor_is_not_moved_past_a_sum_of_float16():

@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jax_gemm.lowering.indexed_rows import inverted
 from jax_gemm.ops.shortcut import Shortcut, Withdrawn
-from jax_gemm.rewriting.fusion import Fused, as_fused
+from jax_gemm.rewriting.fused_shortcut import Fused, as_fused
 from jax_gemm.rewriting.graph import Graph, free_variables
 from jax_gemm.rewriting.patterns import aval_of
 from jax_gemm.rewriting.ragged import reroute_ragged
