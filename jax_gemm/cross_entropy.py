@@ -118,11 +118,7 @@ def _check_numbers(
 
 def _checked_vocabulary(arrays: dict[str, jax.Array], labels: jax.Array, transposed: bool) -> int:
     for name, array in arrays.items():
-        if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:
-            raise TypeError(
-                f"{_NAME}: {name} has the type {array.dtype}, but must be real floats of 16 bits "
-                "or more."
-            )
+        operands.check_floats(_NAME, name, array)
     w = arrays["w"]
     size = w.shape[not transposed] if w.ndim == 2 else 0
     if not size:

@@ -350,11 +350,10 @@ def _with_settled_types(avals: Sequence[Any], symbols: Sequence[str] = ()) -> It
     # The types were settled while tracing, perhaps under an x64 setting that has since ended. But
     # x64 also sets the width of symbolic sizes, which must match the rest of the module.
     is_static = all(isinstance(size, int) for aval in avals for size in aval.shape)
-    needs_x64 = any(jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype for x in avals if symbols)
+    is_wide = any(jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype for x in avals if symbols)
+    turns_x64_on = is_static and (is_wide or not symbols)
     with (
-        jax.enable_x64(True)
-        if is_static and (needs_x64 or not symbols)
-        else contextlib.nullcontext(),
+        jax.enable_x64(True) if turns_x64_on else contextlib.nullcontext(),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):

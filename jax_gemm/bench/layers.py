@@ -18,6 +18,7 @@ from jax_gemm.experts import expert_mlp
 from jax_gemm.ops.ragged_dot import ragged_dot
 
 Layer = Callable[..., jax.Array]
+_CHOSEN = 8
 
 
 def _sorted(experts: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
@@ -25,13 +26,13 @@ def _sorted(experts: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return jnp.argsort(flat), jnp.bincount(flat, length=count).astype("int32")
 
 
-def _routed(product: Layer, k: int, x: Any, logits: Any, gate: Any, up: Any, down: Any) -> Any:
+def _routed(product: Layer, x: Any, logits: Any, gate: Any, up: Any, down: Any) -> Any:
     """With its own router, and the inverse permutation for the sum."""
-    scores, experts = lax.top_k(logits, k)
+    scores, experts = lax.top_k(logits, _CHOSEN)
     order, sizes = _sorted(experts, len(gate))
-    rows = jnp.take(x / 32, order // k, axis=0)
+    rows = jnp.take(x / 32, order // _CHOSEN, axis=0)
     y = product(jax.nn.silu(product(rows, gate, sizes)) * product(rows, up, sizes), down, sizes)
-    y = jnp.take(y, jnp.argsort(order), axis=0).reshape(len(x), k, -1)
+    y = jnp.take(y, jnp.argsort(order), axis=0).reshape(len(x), _CHOSEN, -1)
     return jnp.einsum("tkd,tk->td", y, jax.nn.softmax(scores).astype(x.dtype))
 
 
@@ -53,10 +54,10 @@ def _whole(x: Any, w_in: Any, w_out: Any, weights: Any, experts: Any) -> jax.Arr
     return expert_mlp(x, w_in, w_out, experts, weights)
 
 
-def _operands(k: int, random: Random, tokens: int, count: int, width: int, hidden: int) -> Any:
+def _operands(random: Random, tokens: int, count: int, width: int, hidden: int) -> Any:
     shapes = (width, 2 * hidden), (hidden, width)
     stacks = (random(count, *x, scale=x[0] ** -0.5) for x in shapes)
-    scores, experts = lax.top_k(random(tokens, count), k)
+    scores, experts = lax.top_k(random(tokens, count), _CHOSEN)
     return random(tokens, width), *stacks, jax.nn.softmax(scores), experts
 
 
@@ -64,16 +65,9 @@ def _gradients(layer: Layer, count: int) -> Callable[..., Any]:
     return jax.grad(lambda *x: (layer(*x).astype("float32") ** 2).mean(), range(count))
 
 
-_CHOSEN = 8
-
-
 def _row(kind: str, tokens: int, trains: bool = False) -> Program:
-    if kind == "routed":
-        alone, ours = (functools.partial(_routed, x, _CHOSEN) for x in (ragged_dot, lax.ragged_dot))
-        operands: Callable[..., Any] = _routed_operands
-    else:
-        alone, ours = (functools.partial(_scattering, x) for x in (ragged_dot, lax.ragged_dot))
-        operands = functools.partial(_operands, _CHOSEN)
+    layer, operands = (_routed, _routed_operands) if kind == "routed" else (_scattering, _operands)
+    alone, ours = (functools.partial(layer, x) for x in (ragged_dot, lax.ragged_dot))
     is_ours = kind == "expert_mlp"
     functions: list[Any] = [alone, _whole if is_ours else ours]
     if trains:

@@ -63,8 +63,8 @@ def expert_mlp(
     given = Arrays(x, w_in, w_out, weights, b_in, b_out)._asdict()
     arrays = Arrays(**{name: _checked(name, y) for name, y in given.items() if name != "captured"})
     experts = operands.as_integers(NAME, "experts", experts)
-    offset = 0 if group_offset is None else operands.as_integers(NAME, "group_offset", group_offset)
-    pairing = _checked_pairing(arrays, experts, offset, interleaved)
+    offset = 0 if group_offset is None else operands.as_offset(NAME, group_offset)
+    pairing = _checked_pairing(arrays, experts, interleaved)
     check_rows(experts.size)
 
     settings = Settings(activation, pairing, operands.settled_precision(precision), implementation)
@@ -82,16 +82,11 @@ def _checked(name: str, value: Any) -> Any:
     ):
         return value
     array = jnp.asarray(operands.as_array(NAME, name, value))
-    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:
-        remedy = ", or Quantized" * is_matrix
-        raise TypeError(
-            f"{NAME}: {name} has the type {array.dtype}, but must be real floats of 16 bits or "
-            f"more{remedy}."
-        )
+    operands.check_floats(NAME, name, array, ", or Quantized" * is_matrix)
     return array
 
 
-def _checked_pairing(arrays: Arrays, experts: Any, offset: Any, interleaved: Any) -> Pairing | None:
+def _checked_pairing(arrays: Arrays, experts: Any, interleaved: Any) -> Pairing | None:
     def refuse(name: str, shape: Any, wanted: str) -> ValueError:
         return ValueError(f"{NAME}: {name} has the shape {shape}, but must {wanted}.")
 
@@ -99,8 +94,6 @@ def _checked_pairing(arrays: Arrays, experts: Any, offset: Any, interleaved: Any
     for name, stack in (("w_in", w_in), ("w_out", w_out)):
         if stack.ndim != 3 or 0 in stack.shape:
             raise refuse(name, stack.shape, "have a matrix for each expert, and not be empty")
-    if np.shape(offset) not in ((), (1,)):
-        raise refuse("group_offset", np.shape(offset), "be one integer")
     (count, width, columns), (_, hidden, outputs) = w_in.shape, w_out.shape
     if x.shape[-1:] != (width,):
         raise refuse("x", x.shape, f"end in {width}, for w_in of {w_in.shape}")

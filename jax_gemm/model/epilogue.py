@@ -253,6 +253,11 @@ def _cost(epilogue: Epilogue) -> int:
     return sum(epilogue.costs)
 
 
+def bare_epilogue(dtype: str) -> Epilogue:
+    """The epilogue that stores the product as it is."""
+    return Epilogue((Step("product", dtype),), (), (0,))
+
+
 def scaling_epilogue(dtype: str, outputs: int, has_addend: bool, in_place: bool) -> Epilogue:
     """gemm's scaling, into `dtype`, as an epilogue. Its operands are alpha, beta and any addend."""
     wide = "float32" if STORED[dtype].bytes < 4 else dtype

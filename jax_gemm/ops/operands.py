@@ -56,6 +56,23 @@ def as_int32(value: Any, module: Any = jnp) -> Any:
     return module.clip(value, max(own.min, wanted.min), min(own.max, wanted.max)).astype(np.int32)
 
 
+def as_offset(operation: str, value: Any) -> Any:
+    offset = as_integers(operation, "group_offset", value)
+    if np.shape(offset) not in ((), (1,)):
+        raise ValueError(
+            f"{operation}: group_offset has the shape {np.shape(offset)}, but must be one integer."
+        )
+    return offset
+
+
+def check_floats(operation: str, name: str, array: Any, alternative: str = "") -> None:
+    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:
+        raise TypeError(
+            f"{operation}: {name} has the type {array.dtype}, but must be real floats of 16 bits "
+            f"or more{alternative}."
+        )
+
+
 def check_matrices(operation: str, **operands: Any) -> None:
     for name, operand in operands.items():
         if np.ndim(operand) < 2:

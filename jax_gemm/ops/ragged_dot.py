@@ -95,13 +95,8 @@ def ragged_dot_general(
         x if isinstance(x, Quantized) else operands.as_array(_NAME, name, x)
         for name, x in (("lhs", lhs), ("rhs", rhs))
     ]
-    sizes, offset = operands.as_integers(_NAME, "group_sizes", group_sizes), None
-    if group_offset is not None:
-        offset = operands.as_integers(_NAME, "group_offset", group_offset)
-        if np.shape(offset) not in ((), (1,)):
-            raise ValueError(
-                f"{_NAME}: group_offset has the shape {np.shape(offset)}, but must be one integer."
-            )
+    sizes = operands.as_integers(_NAME, "group_sizes", group_sizes)
+    offset = None if group_offset is None else operands.as_offset(_NAME, group_offset)
     static = RaggedOptions(
         ragged_dot_dimension_numbers,
         frozen(precision),

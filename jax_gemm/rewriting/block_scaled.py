@@ -137,7 +137,7 @@ def _covers(counts: Shape, shape: Shape) -> bool:
 def _steps_from_a_product(graph: Graph, user: Eqn, var: Any, most: int = 12) -> list[Eqn] | None:
     """A product, and the steps from it to `var`, if only `user` needs any of them."""
     eqn = graph.producer(var)
-    if eqn is None or not most or graph.users(var) != [user] or graph.is_returned(var):
+    if eqn is None or not most or graph.only_user(var) is not user:
         return None
     if not (_compat.is_plain([var.aval]) and var.aval.size and user.invars.count(var) == 1):
         return None

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax_gemm import _compat
 from jax_gemm.lowering.fused import Factors
 from jax_gemm.model.elements import FLOATS
-from jax_gemm.model.epilogue import Epilogue, Step
+from jax_gemm.model.epilogue import Epilogue, bare_epilogue
 from jax_gemm.ops.fused_primitive import fused_product
 from jax_gemm.ops.group_sizes import group_starts
 from jax_gemm.ops.product_primitive import product_p
@@ -115,7 +115,7 @@ def as_fused(graph: Graph, eqn: Eqn, request: Request) -> Fused | None:
     if factors is None or not groups_rows(factors) or factors.dtype.name not in FLOATS:
         return None
     inputs = [core.Var(x.aval) for x in eqn.invars]
-    nothing = Epilogue((Step("product", factors.dtype.name),), (), (0,))
+    nothing = bare_epilogue(factors.dtype.name)
     return Fused(graph.piece(inputs, [], inputs), eqn, factors, nothing, (factors.shape,), None)
 
 

@@ -167,7 +167,7 @@ def _dies_in(graph: Graph, eqn: Eqn, atom: Any) -> bool:
     """Whether a value was made in this jaxpr for `eqn` alone, and so may be overwritten."""
     producer = graph.producer(atom)
     is_fresh = producer is not None and is_ours(producer)
-    return is_fresh and graph.users(atom) == [eqn] and not graph.is_returned(atom)
+    return is_fresh and graph.only_user(atom) is eqn
 
 
 def _last_uses_beside(graph: Graph, eqn: Eqn, addend: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """The equations of one jaxpr, as a graph that can be edited."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -47,6 +47,14 @@ class Graph:
 
     def users(self, var: Any) -> list[Eqn]:
         return list(self._users[var])
+
+    def only_user(self, var: Any) -> Eqn | None:
+        """The one equation that uses a value, unless it has others or is returned."""
+        users = self.users(var)
+        return users[0] if len(users) == 1 and not self.is_returned(var) else None
+
+    def is_wanted_beyond(self, var: Any, eqns: Container[Eqn]) -> bool:
+        return self.is_returned(var) or any(x not in eqns for x in self.users(var))
 
     def is_returned(self, var: Any) -> bool:
         return isinstance(var, core.Var) and self._returned[var] > 0

@@ -23,6 +23,23 @@ def roles_of(eqn: Eqn, side: int) -> Roles:
     return Roles.of(eqn.params["dimension_numbers"], side, aval_of(eqn.invars[side]).ndim)
 
 
+class ResultAxis(NamedTuple):
+    """The axis of each operand that an axis of a product comes from, or None."""
+
+    lhs: int | None
+    rhs: int | None
+
+
+def result_axes(product: Eqn) -> list[ResultAxis]:
+    left, right = roles_of(product, 0), roles_of(product, 1)
+    natural = [
+        *map(ResultAxis, left.batch, right.batch),
+        *(ResultAxis(x, None) for x in left.kept),
+        *(ResultAxis(None, x) for x in right.kept),
+    ]
+    return [natural[x] for x in product.params["result_axes"]]
+
+
 def aval_of(atom: Any) -> Any:
     return atom.aval
 

@@ -74,11 +74,11 @@ def narrow_cotangents(graph: Graph, is_backward: bool) -> None:
 
 def _is_narrowed(graph: Graph, var: Any) -> bool:
     """Whether it is used only as bfloat16, perhaps transposed."""
-    while len(users := graph.users(var)) == 1 and not graph.is_returned(var):
-        if users[0].primitive is not lax.transpose_p:
-            is_cast = users[0].primitive is lax.convert_element_type_p
-            return is_cast and users[0].params["new_dtype"] == jnp.bfloat16
-        (var,) = users[0].outvars
+    while user := graph.only_user(var):
+        if user.primitive is not lax.transpose_p:
+            is_cast = user.primitive is lax.convert_element_type_p
+            return is_cast and user.params["new_dtype"] == jnp.bfloat16
+        (var,) = user.outvars
     return False
 
 

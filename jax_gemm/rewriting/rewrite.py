@@ -18,6 +18,7 @@ from jax_gemm.rewriting.graph import Graph
 from jax_gemm.rewriting.reducing.finding import recognise_reductions
 from jax_gemm.rewriting.reducing.opening import with_makers_opened
 from jax_gemm.rewriting.rows.finding import find_gathered_operands, find_moved_results
+from jax_gemm.rewriting.rows.indices import Indices
 from jax_gemm.rewriting.sinking import with_parts_passed
 from jax_gemm.rewriting.widening import may_widen, with_operands_marked
 from jax_gemm.routing.request import Request
@@ -91,9 +92,10 @@ def _rerouted(jaxpr: core.Jaxpr, nested: list[core.JaxprEqn], settings: Settings
             graph = with_block_scales_found(graph, request, constants)
         recognise_reductions(graph, request)
         graph = with_chains_found(graph, request, carry)
-        counts = find_gathered_operands(graph)
+        indices = Indices(graph)
+        counts = find_gathered_operands(graph, indices)
         fusion.fuse(graph, request)
-        find_moved_results(graph, counts, request)
+        find_moved_results(graph, indices, counts, request)
     ragged.reroute_ragged(graph, request, stays_with_xla=request.allows_xla and not regroups)
     return graph
 

@@ -92,16 +92,11 @@ def _adds_its_matrices(scatter: Eqn, product: Eqn, added: Any) -> bool:
     )
 
 
-def _only_user(graph: Graph, eqn: Eqn) -> Eqn | None:
-    users = graph.users(eqn.outvars[0])
-    return users[0] if len(users) == 1 and not graph.is_returned(eqn.outvars[0]) else None
-
-
 def recognise_scatters(graph: Graph) -> None:
     for eqn in candidates(graph):
-        chain, scatter = [eqn], _only_user(graph, eqn)
+        chain, scatter = [eqn], graph.only_user(eqn.outvars[0])
         if scatter is not None and is_retyping(scatter):
-            chain, scatter = [eqn, scatter], _only_user(graph, scatter)
+            chain, scatter = [eqn, scatter], graph.only_user(scatter.outvars[0])
         if scatter is None or not _adds_its_matrices(scatter, eqn, chain[-1].outvars[0]):
             continue
         zeros = [x for x in [graph.producer(scatter.invars[0])] if x and is_zeros(x)]

@@ -5,18 +5,22 @@ from typing import Any
 from jax import lax
 
 from jax_gemm.ops.product_primitive import product_p
+from jax_gemm.rewriting.calls import body_of
 from jax_gemm.rewriting.graph import Eqn, Graph, can_be_inlined
 from jax_gemm.rewriting.patterns import aval_of, origin_of
 
 
-def _body_of_take(eqn: Eqn | None) -> Any:
-    """The body of a `jnp.take` that gathers from or adds to a stack of matrices, or else None."""
-    if eqn is None or eqn.primitive.name != "jit" or eqn.params["name"] != "_take":
+def body_of_take(eqn: Eqn) -> Any:
+    """The body of a `jnp.take` or of its gradient, if that can be inlined, or else None."""
+    if eqn.primitive.name != "jit" or eqn.params["name"] != "_take":
         return None
-    body = eqn.params["jaxpr"].jaxpr
+    body = body_of(eqn)
+    return body if can_be_inlined(body) else None
+
+
+def _moves_matrices(body: Any) -> bool:
     moves = (x for x in body.eqns if x.primitive in (lax.gather_p, lax.scatter_add_p))
-    moves_matrices = any(aval_of(x.invars[0]).ndim == 3 for x in moves)
-    return body if moves_matrices and can_be_inlined(body) else None
+    return any(aval_of(x.invars[0]).ndim == 3 for x in moves)
 
 
 def open_takes(graph: Graph) -> None:
@@ -24,5 +28,5 @@ def open_takes(graph: Graph) -> None:
     for eqn in [x for x in graph.ordered() if x.primitive is product_p]:
         makers = [graph.producer(origin_of(graph, atom).source) for atom in eqn.invars]
         for call in dict.fromkeys([*makers, *graph.users(eqn.outvars[0])]):
-            if call is not None and (body := _body_of_take(call)) is not None:
+            if call and (body := body_of_take(call)) is not None and _moves_matrices(body):
                 graph.inline(call, body)

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from jax_gemm.families.parts import staging, widening
+from jax_gemm.families.parts import loop_product, staging, widening
 from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES, innermost_first
 from jax_gemm.model.elements import BYTE_TYPES, CHUNK_BYTES
 from jax_gemm.model.plan import Repack
@@ -42,9 +42,9 @@ def has_whole_pieces(problem: Problem, buffer: Buffer) -> bool:
 
 def operand_words(problem: Problem, buffer: Buffer) -> tuple[int, ...]:
     """As OperandLayout has them."""
-    along, across = _along_and_across(problem, buffer)
-    # A lone row has no stride, but the source that it is gathered from has.
-    pitch = along.size if problem.gathers(buffer) else across.stride(buffer)
+    pitch = _along_and_across(problem, buffer)[1].stride(buffer)
+    if problem.gathers(buffer):  # a lone row has no stride, but its source has
+        pitch, _ = loop_product.gathered_rows(problem)
     batch = innermost_first([axis.stride(buffer) for axis in problem.batch], 0)
     bits = problem.stored_bits(buffer)
     return problem.outer(buffer).size, *(stride * bits // 8 for stride in (pitch, 0, *batch))

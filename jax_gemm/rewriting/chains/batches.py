@@ -14,7 +14,7 @@ from jax_gemm.model.elements import FLOATS
 from jax_gemm.model.problem import Feature
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.rewriting.graph import Eqn, variables
-from jax_gemm.rewriting.patterns import aval_of, roles_of
+from jax_gemm.rewriting.patterns import aval_of, result_axes, roles_of
 from jax_gemm.rewriting.translation import (
     body_of_call,
     is_translatable,
@@ -32,23 +32,6 @@ Axes = tuple[int, ...]
 class Batch(NamedTuple):
     axes: Axes  # in the order that the first product has them, and each longer than 1
     request: Request  # that the products have
-
-
-class ResultAxis(NamedTuple):
-    """The axis of each operand that an axis of a product comes from, or None."""
-
-    lhs: int | None
-    rhs: int | None
-
-
-def result_axes(product: Eqn) -> list[ResultAxis]:
-    left, right = roles_of(product, 0), roles_of(product, 1)
-    natural = [
-        *map(ResultAxis, left.batch, right.batch),
-        *(ResultAxis(x, None) for x in left.kept),
-        *(ResultAxis(None, x) for x in right.kept),
-    ]
-    return [natural[x] for x in product.params["result_axes"]]
 
 
 def long_axes(atom: Any) -> Axes:

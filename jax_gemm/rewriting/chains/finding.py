@@ -108,7 +108,7 @@ def _replace(
     inside, (var,) = set(members), members[0].outvars
     later = choosing.dependants(graph, members) - inside
     before = choosing.steps_before(graph, members, size_along(var, batches.of[var].axes))
-    results = [x.outvars[0] for x in members if choosing.is_wanted(graph, x.outvars[0], inside)]
+    results = [x.outvars[0] for x in members if graph.is_wanted_beyond(x.outvars[0], inside)]
     try:
         stages = Stages(batches, members, graph.ordered(before), results)
     except TooDeepError:

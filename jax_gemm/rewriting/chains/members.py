@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
 
 from jax import lax
 
@@ -83,10 +82,6 @@ def as_one_launch(graph: Graph, batches: Batches, offered: list[Eqn]) -> list[Eq
     return graph.ordered(taken)
 
 
-def is_wanted(graph: Graph, var: Any, members: Collection[Eqn]) -> bool:
-    return graph.is_returned(var) or any(x not in members for x in graph.users(var))
-
-
 def _is_better_left(graph: Graph, eqn: Eqn, members: set[Eqn]) -> bool:
     """Whether it ends the chain, and its users can take it in with no more to read."""
     (var,), users = eqn.outvars, _users(graph, eqn)
@@ -99,7 +94,7 @@ def _is_better_left(graph: Graph, eqn: Eqn, members: set[Eqn]) -> bool:
     if is_a_view(eqn):
         return all(_is_a_loop(x) or x.primitive is product_p for x in users)
     inputs = {x for x in variables(eqn.invars) if graph.producer(x) in members}
-    added = sum(bytes_of(x.aval) for x in inputs if not is_wanted(graph, x, members))
+    added = sum(bytes_of(x.aval) for x in inputs if not graph.is_wanted_beyond(x, members))
     return all(map(_is_a_loop, users)) and added <= bytes_of(var.aval)
 
 
@@ -136,7 +131,7 @@ def _spares_a_pass(graph: Graph, eqn: Eqn, piece: set[Eqn]) -> bool:
     large = [x for x in variables(eqn.invars) if aval_of(x).size == aval_of(var).size]
     makers = [x for x in map(graph.producer, large) if x]
     is_at_hand = all(is_ours(x) or _can_be_repeated(x) or not _is_a_loop(x) for x in makers)
-    return len(large) < 2 or (is_at_hand and not is_wanted(graph, var, piece))
+    return len(large) < 2 or (is_at_hand and not graph.is_wanted_beyond(var, piece))
 
 
 def is_a_chain(members: Iterable[Eqn]) -> bool:

@@ -10,7 +10,7 @@ from jax.extend import core
 from jax_gemm.lowering.arithmetic import is_highest, sum_type
 from jax_gemm.lowering.views import row_major_strides
 from jax_gemm.model.chain import Array, Chain, Factor, Slot, Stage
-from jax_gemm.model.epilogue import Broadcast, Epilogue, Step
+from jax_gemm.model.epilogue import Broadcast, Epilogue, Step, bare_epilogue
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.rewriting.chains.batches import (
     Batches,
@@ -18,14 +18,13 @@ from jax_gemm.rewriting.chains.batches import (
     is_a_view,
     long_axes,
     operand_type,
-    result_axes,
     size_along,
     small_axes,
 )
 from jax_gemm.rewriting.chains.formula import Along, Formula, Loop
 from jax_gemm.rewriting.chains.merging import with_formulas_merged
 from jax_gemm.rewriting.graph import Eqn
-from jax_gemm.rewriting.patterns import aval_of, roles_of
+from jax_gemm.rewriting.patterns import aval_of, result_axes, roles_of
 
 _LONGEST_SUM = 36  # one thread takes each sum, so a longer one is taken in two stages
 
@@ -162,7 +161,7 @@ class Stages:
         out = aval_of(var).dtype.name
         return self._fill(
             Slot(out, *sizes),
-            Epilogue((Step("product", out),), (), (0,)),
+            bare_epilogue(out),
             (),
             factors=tuple(factors),
             highest=is_highest(eqn.params["precision"]),

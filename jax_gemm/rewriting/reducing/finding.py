@@ -80,7 +80,7 @@ def _recognise(graph: Graph, product: Eqn, own: Request, request: Request) -> No
         raise IrreducibleError
 
     def is_wanted(var: Any) -> bool:
-        return graph.is_returned(var) or not between.issuperset(graph.users(var))
+        return graph.is_wanted_beyond(var, between)
 
     inputs = free_variables(plain)
     results = [var for eqn in plain if eqn in between for var in eqn.outvars if is_wanted(var)]

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
+from jax_gemm.lowering.views import IDENTITIES
+from jax_gemm.rewriting.calls import body_of
 from jax_gemm.rewriting.graph import Eqn, Graph
 from jax_gemm.rewriting.patterns import aval_of
 
@@ -29,7 +31,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"eq": np.equal, "ne": np.not_equal, "and": np.bitwise_and, "or": np.bitwise_or},
     **{"min": np.minimum, "max": np.maximum, "sign": np.sign},
     "select_n": lambda which, *cases: np.choose(which, cases),
-    **dict.fromkeys(("convert_element_type", "copy", "name", "pvary", "stop_gradient"), np.asarray),
+    **dict.fromkeys(("convert_element_type", *IDENTITIES), np.asarray),
 }
 
 
@@ -72,7 +74,7 @@ class Indices:
             return None
         inputs = [self._of(x, depth) for x in eqn.invars]
         if name == "jit":
-            body = eqn.params["jaxpr"].jaxpr
+            body = body_of(eqn)
             inner = Indices(Graph(body, body.eqns), dict(zip(body.invars, inputs, strict=True)))
             return inner._of(body.outvars[place], _MOST_DEPTH)
         if not all(inputs):

@@ -8,8 +8,9 @@ from jax.extend import core
 
 from jax_gemm import _compat
 from jax_gemm.ops.ragged_primitive import ragged_p
-from jax_gemm.rewriting.graph import Eqn, Graph, can_be_inlined
+from jax_gemm.rewriting.graph import Eqn, Graph
 from jax_gemm.rewriting.patterns import aval_of, is_zeros
+from jax_gemm.rewriting.takes import body_of_take
 
 
 def ragged_operands(eqn: Eqn) -> list[Any]:
@@ -87,7 +88,6 @@ def moves_in(graph: Graph, counts: set[int]) -> list[Move]:
 def open_row_takes(graph: Graph, counts: set[int]) -> None:
     """Inlines each `jnp.take`, or its gradient, that moves so many rows."""
     for eqn in graph.ordered():
-        if eqn.primitive.name == "jit" and eqn.params["name"] == "_take":
-            body = eqn.params["jaxpr"].jaxpr
-            if moves_in(Graph(body, body.eqns), counts) and can_be_inlined(body):
-                graph.inline(eqn, body)
+        body = body_of_take(eqn)
+        if body is not None and moves_in(Graph(body, body.eqns), counts):
+            graph.inline(eqn, body)

@@ -46,7 +46,7 @@ def store_in_place_of(graph: Graph, indices: Indices, move: Move, request: Reque
     """Joins a permutation with the product that makes its rows, if it is their only use."""
     made = move.table if move.is_gather else move.rows
     product = graph.producer(made)
-    is_only_use = graph.users(made) == [move.eqn] and not graph.is_returned(made)
+    is_only_use = graph.only_user(made) is move.eqn
     if not (product and is_only_use and (fused := as_fused(graph, product, request))):
         return False
     is_whole = move.is_gather or (move.replaces_the_table(graph) and move.table is not made)

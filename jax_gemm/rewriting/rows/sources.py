@@ -17,7 +17,7 @@ from jax_gemm.ops.operands import as_int32
 from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.shortcut import Shortcut, Withdrawn
 from jax_gemm.rewriting.graph import Eqn, Graph, variables
-from jax_gemm.rewriting.patterns import aval_of, roles_of
+from jax_gemm.rewriting.patterns import aval_of, result_axes, roles_of
 from jax_gemm.rewriting.rows.indices import Indices
 from jax_gemm.rewriting.rows.moves import Move, holds_floats, move_of, ragged_operands
 from jax_gemm.routing.request import Request
@@ -78,13 +78,11 @@ def _places(eqn: Eqn) -> list[Places] | None:
         return [tuple(range(aval_of(x).ndim)) for x in eqn.invars]
     if eqn.primitive is not product_p or roles_of(eqn, 0).summed:
         return None
-    left, right = roles_of(eqn, 0), roles_of(eqn, 1)
-    batch, found = len(left.batch), []
-    for roles, first in ((left, batch), (right, batch + len(left.kept))):
-        made = dict(zip(roles.batch, range(batch), strict=True))
-        made |= {axis: first + at for at, axis in enumerate(roles.kept)}
-        found.append(tuple(params["result_axes"].index(made[x]) for x in sorted(made)))
-    return found
+    sources = zip(*result_axes(eqn), strict=True)
+    return [
+        tuple(map(own.index, range(aval_of(x).ndim)))
+        for x, own in zip(eqn.invars, sources, strict=True)
+    ]
 
 
 class _Tracer:
@@ -170,8 +168,8 @@ class _Tracer:
 
     def _through_gather(self, move: Move, steps: int) -> _Trace | None:
         mode, count = move.eqn.params["mode"], move.table_rows
-        is_in_range = self._indices.counts(move.index, count) is not None
-        fills = mode == lax.GatherScatterMode.FILL_OR_DROP and not is_in_range
+        may_fill = mode == lax.GatherScatterMode.FILL_OR_DROP
+        fills = may_fill and self._indices.counts(move.index, count) is None
         if fills and 2 * count > move.moved_rows:  # a copy with one more row would spare too little
             return None
         before = self._whole(move.table) if fills else self.trace(move.table, 1, steps)

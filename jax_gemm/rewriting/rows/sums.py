@@ -87,7 +87,7 @@ def gather_instead(
 def _scaling(graph: Graph, move: Move) -> list[Eqn]:
     """The multiplication of each row by a number, if that makes the rows for this scatter alone."""
     eqn, rows = graph.producer(move.rows), aval_of(move.rows)
-    is_only_use = graph.users(move.rows) == [move.eqn] and not graph.is_returned(move.rows)
+    is_only_use = graph.only_user(move.rows) is move.eqn
     if eqn is None or eqn.primitive is not lax.mul_p or not is_only_use:
         return []
     types = sorted((aval_of(x).shape, aval_of(x).dtype) for x in variables(eqn.invars))
