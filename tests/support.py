@@ -73,14 +73,13 @@ def other_than(*excluded):
 
 
 def usual_dtype(implementation):
-    return {"hopper": "bfloat16", "mma": "bfloat16", "half": "float16"}.get(
-        implementation, "float32"
-    )
+    unusual = {"hopper": "bfloat16", "mma": "bfloat16", "half": "float16", "residue": "float64"}
+    return unusual.get(implementation, "float32")
 
 
 def common_dtype(implementation):
     """One that as many implementations as possible take."""
-    return "float32" if implementation == "split" else "float16"
+    return usual_dtype(implementation) if implementation in ("split", "residue") else "float16"
 
 
 def each_implementation(names=tuple(MARKS)):

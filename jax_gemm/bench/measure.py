@@ -8,7 +8,8 @@ from jax_gemm.bench import rivals
 from jax_gemm.bench.console import figure
 from jax_gemm.bench.harness import Function, Harness, chosen
 from jax_gemm.bench.workloads import Workload
-from jax_gemm.model.elements import BYTE_TYPES, HALF_FLOATS
+from jax_gemm.families.residue.moduli import COMPLEX, REAL
+from jax_gemm.model.elements import BYTE_TYPES, ELEMENTS, HALF_FLOATS, is_exact
 from jax_gemm.runtime import timing
 
 
@@ -63,6 +64,19 @@ def prepare(workload: Workload) -> Prepared:
     return Prepared(workload, harness, ran, default, functions, own_rivals)
 
 
+def _byte_rate() -> float:
+    return 2 * timing.tensor_core_rate()
+
+
+def _byte_operations(workload: Workload) -> float:
+    """Of `residue`. Two complex operands need two products for each modulus, not four."""
+    if is_exact(workload.dtype):
+        size = ELEMENTS[workload.dtype].bytes
+        return workload.operations * size * (size + 1) / 2
+    is_mixed = workload.dtype == "complex128" and not workload.real_a
+    return workload.operations * (len(COMPLEX.each) / 2 if is_mixed else len(REAL.each))
+
+
 def _floor(workload: Workload, ran: str) -> tuple[float, str] | None:
     """The least time that the hardware allows, and what sets it, if we measure that limit."""
     copy = (workload.bytes / timing.copy_bandwidth(), "copy")
@@ -75,9 +89,11 @@ def _floor(workload: Workload, ran: str) -> tuple[float, str] | None:
             if workload.data
             else (products * workload.operations / timing.tensor_core_rate(), "tensor")
         )
+    if ran == "residue":
+        return None if workload.data else (_byte_operations(workload) / _byte_rate(), "tensor")
     if ran in ("simt", "half") or workload.dtype not in (*HALF_FLOATS, *BYTE_TYPES):
         return None
-    rate = timing.tensor_core_rate() * (2 if workload.dtype in BYTE_TYPES else 1)
+    rate = _byte_rate() if workload.dtype in BYTE_TYPES else timing.tensor_core_rate()
     return max(copy, (workload.operations / rate, "tensor"))
 
 

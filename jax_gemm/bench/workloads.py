@@ -203,6 +203,18 @@ FAMILIES: dict[str, Sequence[Row]] = {
         *(_cube("complex64", 4096, data=data) for data in ("graded", "infinite")),
         _cube("float32", 8192, None, data="graded"),
     ],
+    "wide": [
+        *(_cube("float64", side, None) for side in (4096, 8192)),
+        *(_cube("complex128", side, None) for side in (2048, 4096, 8192)),
+        _cube("complex128", 4096, None, real_a=True),
+        _gram("complex128", 4096, 4096),
+        Workload(None, "float32", 512, 512, 2**19, precision="highest", a_transposed=True),
+        *(
+            _cube(dtype, side, None, data=data)
+            for dtype, side in (("float64", 4096), ("complex128", 2048))
+            for data in ("graded", "infinite")
+        ),
+    ],
     "skinny": [
         Workload("native", "complex64", 4, 2**24, 4, precision="highest"),
         Workload("native", "complex64", 2, 4096, 2, 2**13, "highest"),

@@ -27,6 +27,8 @@ class Family:
     least_beside_xla: Callable[[Problem, Device], float | None] = lambda *_: None
     # Gives the first of `configurations`, if that can be found sooner than the whole list.
     first_configuration: Callable[[Problem, Device], Any] | None = None
+    # Lists the launches for data that a guard refuses, if the default must allow for those.
+    refused_work: Callable[[Problem, Device], list[Work]] = lambda *_: []
     # Where this is false, it runs only when named.
     is_costed_on: Callable[[Device, Sequence[Feature]], bool] = lambda *_: True
     tie_break: float = 1  # above 1 if another of ours with the same estimate is usually faster

@@ -89,11 +89,12 @@ def _beside_xla(problem: Problem, device: Device) -> float | None:
     return pace * _best_tiling(problem, device).cycles / _best_tiling(plain, device).cycles
 
 
-def _main_work(staged: Problem, tiling: Tiling) -> Work:
+def main_work(staged: Problem, tiling: Tiling, terms: float = 1) -> Work:
+    """`terms` is the mean number of products that the kernel adds up for each of the problem's."""
     if isinstance(tiling, WideningTiling):
         return Work("hopper widening", {**tiling.loads, "bytes": estimates.moved_bytes(staged)})
     waves, is_odd = tiling.waves, not tiling.aligned_result
-    run = staged.pairs / staged.batch_size
+    run = terms * staged.pairs / staged.batch_size
     cycles = tiling.cycles + (run - 1) * waves * tiling.k_blocks * tiling.multiplying_cycles
     if staged.gather or staged.permutes:
         filled = staged.m.size / (tiling.rows * tiling.tile_m * tiling.cluster_m)
@@ -117,7 +118,7 @@ def _main_work(staged: Problem, tiling: Tiling) -> Work:
 def work(problem: Problem, device: Device) -> list[Work]:
     staged, repacks = layout.stage(problem)
     tiling = _best_tiling(problem, device)
-    launches = [_main_work(staged, tiling), *estimates.partial_sums(staged, tiling.splits)]
+    launches = [main_work(staged, tiling), *estimates.partial_sums(staged, tiling.splits)]
     if (beside_xla := _beside_xla(problem, device)) is not None:
         beside_xla *= launches[0].doubt
         launches = [x._replace(beside_xla=0 if at else beside_xla) for at, x in enumerate(launches)]

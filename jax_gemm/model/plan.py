@@ -2,10 +2,16 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 MAX_BLOCKS = 2**31 - 1
+_SPARE_BYTES = 64 << 20
+
+
+def allowed_scratch_bytes(touched_bytes: int) -> int:
+    """The memory rule, for operands and results of this size."""
+    return 2 * touched_bytes + _SPARE_BYTES
 
 
 class Pointer(NamedTuple):
@@ -54,6 +60,18 @@ class Launch:
     threads: int
     cluster: int = 1
     shared_bytes: int = 0
+
+    def renumbered(self, position: Callable[[int], int]) -> "Launch":
+        """For a call that has its buffers in other positions."""
+
+        def moved(argument: Argument) -> Argument:
+            if isinstance(argument, Pointers):
+                return Pointers(tuple(x if x is None else position(x) for x in argument.buffers))
+            if isinstance(argument, Words):
+                return argument
+            return argument._replace(buffer=position(argument.buffer))
+
+        return dataclasses.replace(self, arguments=tuple(map(moved, self.arguments)))
 
 
 @dataclasses.dataclass(frozen=True)

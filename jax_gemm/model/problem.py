@@ -163,6 +163,7 @@ class Problem:
     epilogue: Epilogue | None = None
     batch_invariant: bool = False  # an element's bits may depend only on its own row and column
     chain: Chain | None = None  # is computed whole. The other fields describe its widest product
+    whole_k: int = 0  # of a longer sum, if the outermost batch axis counts its chunks
 
     def __hash__(self) -> int:
         return self._hash
@@ -308,6 +309,10 @@ class Problem:
     @functools.cached_property
     def k_size(self) -> int:
         return total_size(self.k)
+
+    @property
+    def chunks(self) -> int:
+        return self.batch[0].size if self.whole_k else 1
 
     def dtype_of(self, buffer: Buffer) -> str:
         return self.out_dtype if buffer == "c" else (self.a if buffer == "a" else self.b).dtype

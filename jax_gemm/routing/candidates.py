@@ -12,6 +12,7 @@ from jax_gemm.families.parts.pace import pace_of
 from jax_gemm.model import sorted_pairs
 from jax_gemm.model.device import Device
 from jax_gemm.model.forms import forms
+from jax_gemm.model.plan import allowed_scratch_bytes
 from jax_gemm.model.problem import BUFFERS, Buffer, Problem
 from jax_gemm.model.region import Fate, Origin, Region
 from jax_gemm.routing import chain_region, xla_region
@@ -30,7 +31,7 @@ _SHORTEST_SECONDS = 7e-6  # below this the estimates tell nothing
 _LEAST_GAIN_SECONDS = 0.3e-6
 _LEAST_FUSED_GAIN_SECONDS = 3e-6  # each epilogue needs its own kernel, seconds of compiling
 _MOST_BYTES = 128 << 30  # of one array, on the largest cards
-_SPARE_BYTES = 64 << 20  # temporary memory allowed beyond twice the operands and the results
+_LEAST_REFUSED_SPEED = 0.8  # beside XLA's, for data that a guard refuses
 
 
 class Candidate(NamedTuple):
@@ -138,11 +139,14 @@ def _costed(
         is_known = family.handler == "cublas" or device.is_measured(problem.dtype)
         cautious = tied * (1 if is_known else margin) + _MARGIN * others
         cautious += _LEAST_FUSED_GAIN_SECONDS if problem.epilogue else _LEAST_GAIN_SECONDS
+    if refused := family.refused_work(problem, device):
+        longer = products * (estimates.seconds(refused, pace) - estimates.seconds(own, pace))
+        cautious = max(cautious, _LEAST_REFUSED_SPEED * (tied + others + longer))
 
     moved = sum(origin.read_bytes for origin in region.origins)
     moved += problem.buffer_bytes("c") * (region.fate != Fate.REDUCED)
     fits = all(
-        sum(x.temporary_bytes for x in each) <= 2 * touched + _SPARE_BYTES
+        sum(x.temporary_bytes for x in each) <= allowed_scratch_bytes(touched)
         for each, touched in ((own, problem.bytes), (forced, moved))
     )
     return Candidate(family.name, problem, tied + others, cautious, fits)

@@ -34,7 +34,7 @@ def test_a_tuning_file_tells_the_configurations_apart(name):
     assert len({str(as_stored(x)) for x in legal}) == len(legal) > 0
 
 
-@each_implementation(("tiny", "skinny", "hopper", "mma", "split", "simt"))
+@each_implementation(("tiny", "skinny", "hopper", "mma", "split", "residue", "simt"))
 @pytest.mark.parametrize("rank", [1, 2, 5])
 def test_the_configurations_after_the_first_are_right_too(implementation, rank):
     batch, m, n, k = shape_for(implementation)

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from awkward_data import AWKWARD, powers
 from support import (
     TRANSPOSES,
     assert_same,
     check_einsum,
+    check_gemm,
     check_matmul,
     dense_problem,
     gaussian,
@@ -59,61 +61,6 @@ def assert_within_the_bound(actual, a, b, precision="highest"):
     bound = (max(k, 64) * 2.0**-24 + (0 if precision else 2.0**-9)) * (abs(a) @ abs(b))
     underflow = 4 * k * 2.0**-149
     assert (abs(actual - a @ b) <= bound + underflow).all()
-
-
-def powers(least, most, count, seed=None):
-    exponents = np.linspace(least, most, count)
-    if seed is not None:
-        np.random.default_rng(seed).shuffle(exponents)
-    return np.exp2(exponents)
-
-
-def thinned(array, share, seed):
-    return array * (np.random.default_rng(seed).random(array.shape) < share)
-
-
-def with_outlier(array, value):
-    array = array.copy()
-    array[5, 7] = value
-    return array
-
-
-def only_small_entries_meet(a, b):
-    a, b = a.copy(), b.copy()
-    a[:, 0], b[0] = 2.0**35, 0
-    return a, b
-
-
-def graded(a, b, least, most, seed=None):
-    scales = powers(least, most, len(b), seed)
-    return a * scales, b / scales[:, None]
-
-
-AWKWARD = {
-    "graded over 2^80": lambda a, b: graded(a, b, -40, 40),
-    "graded upwards": lambda a, b: graded(a, b, 0, 80, seed=0),
-    "graded over 2^30": lambda a, b: graded(a, b, -15, 15),
-    "graded over 2^20": lambda a, b: graded(a, b, -10, 10),
-    "graded over 2^200": lambda a, b: graded(a, b, -100, 100),
-    "graded into the subnormals": lambda a, b: graded(a * 2.0**-100, b * 2.0**40, -45, 5),
-    "graded alike": lambda a, b: (
-        a * powers(-40, 40, len(b)),
-        b * powers(-20, 20, len(b))[:, None],
-    ),
-    "rows of any size": lambda a, b: (
-        a * powers(-80, 50, len(a), 0)[:, None],
-        b * powers(-40, 50, b.shape[1]),
-    ),
-    "subnormal by large": lambda a, b: (a * 2.0**-135, b * 2.0**80),
-    "results that underflow": lambda a, b: (a * 2.0**-70, b * 2.0**-70),
-    "one outlier": lambda a, b: (with_outlier(a, 1e30), b),
-    "an outlier in each": lambda a, b: (with_outlier(a, 1e12), with_outlier(b, -1e14)),
-    "an outlier that meets zeros": only_small_entries_meet,
-    "sparse": lambda a, b: (thinned(a**5, 0.01, 0), thinned(b**5, 0.01, 1)),
-    "triangular": lambda a, b: (np.tril(a), np.tril(b)),
-    "log-normal": lambda a, b: (a * np.exp(6 * a.real), b * np.exp(6 * b.real)),
-    "softmax": lambda a, b: (np.exp(20 * (a - a.real.max(1, keepdims=True))), b),
-}
 
 
 @each_precision
@@ -197,6 +144,9 @@ def test_each_strip_takes_the_route_that_it_needs(precision):
         ("float32", 2048, 256),
         ("float32", 2048, 1024),
         ("complex64", 1024, 256),
+        ("float32", 256, 16384),
+        ("float32", 512, 16384),
+        ("float32", 512, 65536),
     ],
 )
 def test_no_larger_an_error_than_xlas_highest(dtype, side, k):
@@ -383,6 +333,50 @@ def test_the_bound_holds_on_a_long_sum_of_one_sign_by_default(dtype):
 def test_lines_too_long_for_one_cluster_to_hold(dtype, transposed):
     k = 140_000 + len(transposed) % 2
     check_matmul("split", (12, k), (k, 20), dtype, transposed)
+
+
+def in_the_most_chunks(planned_for=None):
+    return Pinned("split", lambda legal: max(legal, key=lambda x: x.chunks), None, planned_for)
+
+
+@each_precision
+@pytest.mark.parametrize(
+    ("dtype", "transposed", "k", "planned_for"),
+    [
+        ("float32", "a", 20_004, None),
+        ("float32", "b", 20_004, None),
+        ("float32", "", 20_001, "sm_86"),
+        ("complex64", "ab", 20_001, None),
+    ],
+)
+def test_every_route_in_a_sum_of_chunks(dtype, transposed, k, planned_for, precision):
+    a, b = on_every_route(integers((2, 72, k), dtype, 0), integers((k, 136), dtype, 1))
+    a[..., -1], b[-1, -3], b[-2], a[..., 17, -2] = 0, 2.0**127, 0, 2.0**60  # in the short chunk too
+    stored = [
+        x.mT.copy() if name in transposed else x for name, x in zip("ab", (a, b), strict=True)
+    ]
+
+    def product(a, b):
+        a, b = a.mT if "a" in transposed else a, b.mT if "b" in transposed else b
+        return matmul_on(in_the_most_chunks(planned_for), precision=precision)(a, b)
+
+    assert "each sum in" in jax_gemm.explain(product)(*stored).products[0].details
+    assert_same(run_poisoned(product, *stored), (widened(a) @ widened(b)).astype(dtype))
+
+
+@each_dtype
+def test_a_sum_of_chunks_is_scaled_and_mirrored(dtype):
+    check_gemm(in_the_most_chunks(), (70, 30_001), (30_001, 66), dtype)
+    a = integers((70, 30_001), dtype)
+    gram = functools.partial(jax_gemm.gram, implementation=in_the_most_chunks())
+    assert_same(run_poisoned(gram, a), (widened(a) @ widened(a).conj().T).astype(dtype))
+
+
+def test_the_bound_holds_on_chunks_that_differ_in_size():
+    a, b = AWKWARD["graded over 2^80"](gaussian((72, 40_000)), gaussian((40_000, 136), seed=1))
+    a, b = a.astype("float32"), b.astype("float32")
+    product = run_poisoned(matmul_on(in_the_most_chunks(), precision="highest"), a, b)
+    assert_within_the_bound(product, a, b)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 // Scales each line of the operands by a power of two, cuts it into 16-bit parts, and notes what the
 // guard needs to know of it. The parts keep the operand's orientation.
 //
-// Config: Part, kParts, kSlow, kGram, kReduces, kThreads, kResidentBlocks, kBatchAxes, and for A
-// and B what LineTeam asks for and kVectors (each cell is contiguous, aligned, and wholly inside or
-// outside the matrix).
+// Config: Part, kParts, kSlow, kGram, kReduces, kChunked, kThreads, kResidentBlocks, kBatchAxes,
+// and for A and B what LineTeam asks for and kVectors (each cell is contiguous, aligned, and wholly
+// inside or outside the matrix).
 #pragma once
 
 #include "common/batch.cuh"
@@ -25,7 +25,8 @@ struct CutLayout {
   i64 matrices, lines, depth;
   i64 line_stride, depth_stride;
   i64 pitch, part_stride, matrix_stride;
-  i64 teams, rounds;  // blocks' worth of lines in a matrix, and of depth in a line
+  i64 teams, rounds;             // blocks' worth of lines in a matrix, and of depth in a line
+  i64 first_short, short_depth;  // with kChunked, the matrices from this one on end early
   Axis batch[Config::kBatchAxes];
 };
 
@@ -92,7 +93,10 @@ class Cutter : LineTeam<Shape> {
   }
 
   int lines_left() const { return static_cast<int>(layout_.lines) - opaque(line_); }
-  int depth_left(int first) const { return lines_left() > 0 ? layout_.depth - first : 0; }
+  int depth_left(int first) const {
+    const bool is_short = Config::kChunked && matrix_ >= layout_.first_short;
+    return lines_left() > 0 ? (is_short ? layout_.short_depth : layout_.depth) - first : 0;
+  }
 
   template <class Visit>
   void for_each_entry(Visit visit) {

@@ -1,7 +1,7 @@
 // The SIMT product, for the strips that no split can serve. Its grid is small, so that it returns
 // soon when there are none.
 //
-// Config: kLinesOfA and kLinesOfB (2 if complex), and what multiply_tile asks for.
+// Config: kLinesOfA and kLinesOfB (2 if complex), kChunked, and what multiply_tile asks for.
 #pragma once
 
 #include "simt/tile_product.cuh"
@@ -12,6 +12,7 @@ namespace jax_gemm {
 struct IeeeWork {
   i64 tiles;
   StripCounts strips;
+  i64 first_short, short_depth;  // the matrices from this one on have only so many terms
 };
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
@@ -32,13 +33,16 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResident
                                            place.column * kColumns)) {
       continue;
     }
-    multiply_tile(a, b, c, extras, indices, loops, place, [&](int row, int column) {
-      const bool strip_does = strips.takes(Route::kIeee, place.matrix, row * Config::kLinesOfA,
-                                           column * Config::kLinesOfB);
-      if (!Config::kBatchInvariant || !strip_does) return strip_does;
-      const u32 bits = strips.choices(place.matrix, row, column, lane_of(row, column)).ieee;
-      return (bits >> sum_of(row, column) & 1) != 0;
-    });
+    Loops own = loops;
+    if (Config::kChunked && place.matrix >= work.first_short) own.k.size = work.short_depth;
+    multiply_tile(
+        a, b, c, extras, indices, Config::kChunked ? own : loops, place, [&](int row, int column) {
+          const bool strip_does = strips.takes(Route::kIeee, place.matrix, row * Config::kLinesOfA,
+                                               column * Config::kLinesOfB);
+          if (!Config::kBatchInvariant || !strip_does) return strip_does;
+          const u32 bits = strips.choices(place.matrix, row, column, lane_of(row, column)).ieee;
+          return (bits >> sum_of(row, column) & 1) != 0;
+        });
   }
 }
 

@@ -9,8 +9,8 @@
 #include "common/shared_memory.cuh"
 #include "loops/dense_scheduler.cuh"
 #include "loops/reducing.cuh"
+#include "loops/strip_writer.cuh"
 #include "split/guard.cuh"
-#include "split/strip_writer.cuh"
 
 namespace jax_gemm {
 

@@ -17,9 +17,10 @@ from jax_gemm.model.problem import Problem
 _LONGEST_CHAIN = 4096
 
 
-def _is_careful(real: Problem, device: Device) -> bool:
+def _is_careful(problem: Problem, real: Problem, device: Device) -> bool:
     """For small results, where XLA is at its most accurate because it splits each sum."""
     is_small = arguments.tile_count(real, 128, WARP_COLUMNS) <= device.multiprocessors
+    is_small |= product.has_few_sums(problem, device)
     is_free = not (real.batch_invariant or real.reduces)
     return real.highest and is_free and (is_small or real.n.size <= WARP_COLUMNS)
 
@@ -33,7 +34,7 @@ def tiling_of(problem: Problem, device: Device, tiles: Tiles, slow: bool) -> Til
         *tiles[:4],
         parts=parts,
         short_chains=parts > 1 or problem.k_size > _LONGEST_CHAIN,
-        compensated=_is_careful(real, device) and not slow,
+        compensated=_is_careful(problem, real, device) and not slow,
         warp_bytes=product.warp_bytes(WARP_COLUMNS) + problem.reduces * reducing.WARP_BYTES,
     )
 

@@ -46,10 +46,12 @@ def ranked(problem: Problem, device: Device, slow: bool) -> list[Width]:
     options = {width: tiling_of(problem, device, width, slow) for width in widths}
     options = {width: x for width, x in options.items() if not problem.reduces or x.is_legal}
     # Careful tiles are slow, so only for one wave, or where wider ones would be half empty.
+    has_few_sums = product.has_few_sums(problem, device)
     careful = [
         width
         for width, x in options.items()
-        if _is_careful(x) and (x.cluster_tiles == x.clusters or x.columns * x.cluster_n == 1)
+        if _is_careful(x)
+        and (has_few_sums or x.cluster_tiles == x.clusters or x.columns * x.cluster_n == 1)
     ]
     plain = [width for width, x in options.items() if not _is_careful(x)]
     return sorted(careful or plain, key=lambda width: options[width].cycles)

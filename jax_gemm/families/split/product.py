@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
-import math
 
-from jax_gemm.families.parts import arguments
+from jax_gemm.families.parts import arguments, copied_batch, strips
 from jax_gemm.families.parts.source import Fields
 from jax_gemm.families.parts.tile_grid import WARP_ROWS
 from jax_gemm.families.split import scratch
-from jax_gemm.families.split.scratch import CutOperand, operands_of
+from jax_gemm.families.split.scratch import operands_of
+from jax_gemm.model.device import Device
 from jax_gemm.model.elements import ELEMENTS
 from jax_gemm.model.plan import Argument, Pointers, Words
 from jax_gemm.model.problem import Axis, Problem, operands_of_type
+
+_XLA_TILE_SIDE = 200
+_PLAIN_DEPTH = 256  # from which uncompensated sums err no more than one of XLA's
 
 
 @functools.lru_cache(maxsize=16)
@@ -28,40 +31,35 @@ def of_one_part(problem: Problem, slow: bool) -> Problem:
     return dataclasses.replace(real, epilogue=epilogue, batch_invariant=problem.batch_invariant)
 
 
+def has_few_sums(problem: Problem, device: Device) -> bool:
+    """Whether a sum in chunks has a result so small that XLA would cut it into very short ones.
+
+    XLA's error then falls, as sqrt(K) over their number, to that of a few roundings.
+    """
+    tiles = arguments.tile_count(problem, _XLA_TILE_SIDE, _XLA_TILE_SIDE) // problem.chunks
+    return 0 < problem.whole_k < _PLAIN_DEPTH * (device.multiprocessors / tiles) ** 2
+
+
 def warp_bytes(columns: int) -> int:
     """The scratch of a warp that holds this many columns."""
     return (WARP_ROWS + columns) * scratch.LINE_BYTES
 
 
-def _operand_config(operand: CutOperand) -> Fields:
-    conjugated = operand.problem.is_conjugated(operand.buffer)
-    return {"kComplex": operand.floats == 2, "kConjugated": conjugated}
-
-
 def config(problem: Problem, slow: bool) -> Fields:
-    a, b = operands_of(problem)
-    one_by_one = problem.gram or (slow and problem.batch_invariant)
-    others = (problem.n.size, *(axis.c for axis in (problem.m, *problem.batch)))
     return {
+        **strips.config(problem, one_by_one=slow and problem.batch_invariant),
         "In": ELEMENTS[scratch.part_dtype(slow)].kernel_type,
-        "Element": ELEMENTS[problem.dtype].kernel_type,
         "kSlow": slow,
-        "kLoops": len(problem.batch_loops),
-        "kAlignedPairs": problem.n.c == 1 and math.gcd(*others) % 2 == 0 and not one_by_one,
         "kEvenColumns": problem.n.size % 2 == 0,
-        "A": _operand_config(a),
-        "B": _operand_config(b),
     }
 
 
 def result_arguments(problem: Problem) -> tuple[Argument, ...]:
     """The kernel's arguments between its operands and its grid."""
     a, b = operands_of(problem)
-    strides = zip(problem.batch_loops, a.matrix_strides(), b.matrix_strides(), strict=True)
-    batch = [axis._replace(a=a_stride, b=b_stride) for axis, a_stride, b_stride in strides]
     layout = (
         *(a.lines, b.lines, problem.k_size, *scratch.strip_counts(problem)),
-        *arguments.axis_words([problem.m, problem.n, *batch]),
+        *arguments.axis_words([problem.m, problem.n, *copied_batch.counting_axes(problem)]),
     )
     buffers = (a.positions[1], b.positions[1], problem.signature.scratch, problem.position("c"))
     return Pointers(buffers), Words(layout), arguments.epilogue_buffers(problem)

@@ -8,7 +8,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from jax_gemm.families.parts import arguments, staging
+from jax_gemm.families.parts import arguments, copied_batch, staging
 from jax_gemm.families.parts.source import Fields, configured
 from jax_gemm.families.wgmma_loop import loop as hopper_loop
 from jax_gemm.model.device import Device
@@ -76,18 +76,13 @@ class CutOperand:
 
     @functools.cached_property
     def batch(self) -> list[Axis]:
-        """The result's batch, with size 1 where this operand is shared, and its strides as `a`."""
-        strides = ((axis.size, axis.stride(self.buffer)) for axis in self.problem.batch_loops)
-        return [Axis(size if x else 1, self.floats * x, 0, 0) for size, x in strides]
+        """With its strides in floats."""
+        own = copied_batch.own_axes(self.problem, self.buffer)
+        return [axis._replace(a=self.floats * axis.a) for axis in own]
 
     @functools.cached_property
     def matrices(self) -> int:
         return total_size(self.batch)
-
-    def matrix_strides(self) -> list[int]:
-        """For each batch axis, in matrices of the parts."""
-        batch = self.batch
-        return [total_size(batch[at + 1 :]) * bool(axis.a) for at, axis in enumerate(batch)]
 
     @property
     def _extents(self) -> tuple[int, int]:
@@ -137,6 +132,7 @@ class CutOperand:
     def _has_vectors(self) -> bool:
         along, across = self._strides[:: -1 if self.k_major else 1]
         others = (across, self._extents[0], *(axis.a for axis in self.batch))
+        others += (self.problem.whole_k,) * self.k_major
         return along == self.floats and math.gcd(*others) % 4 == 0
 
     @functools.cached_property
@@ -184,6 +180,7 @@ class CutOperand:
             *(blocks, self.matrices, self.lines, depth, *self._strides),
             *(self.pitch, self._part_stride, self._matrix_stride),
             *(self.teams, ceil_div(depth, share * self.team.block_depth)),
+            *copied_batch.short_sums(self.problem, self.matrices),
             *arguments.axis_words(self.batch),
         )
         return Pointers((self.problem.position(self.buffer), *self.positions)), Words(layout)
@@ -222,6 +219,12 @@ def scratch_bytes(problem: Problem) -> tuple[int, ...]:
     return (verdicts, *a.scratch_bytes, *(() if problem.gram else b.scratch_bytes))
 
 
+def held_depth(problem: Problem, device: Device) -> int:
+    """The longest lines that the cut holds in registers, and so reads only once."""
+    longest = min(operand.team.block_depth for operand in operands_of(problem))
+    return longest * (_MAX_CLUSTER if device.is_hopper else 1)
+
+
 def cut(problem: Problem, device: Device, slow: bool) -> Launch:
     operands = operands_of(problem, slow)
     wanted = [operand.wanted_share(device) for operand in operands]
@@ -239,6 +242,7 @@ def cut(problem: Problem, device: Device, slow: bool) -> Launch:
         "kSlow": slow,
         "kGram": problem.gram,
         "kReduces": problem.reduces,
+        "kChunked": problem.chunks > 1,
         "kBatchInvariant": problem.batch_invariant,
         "kThreads": _THREADS,
         "kResidentBlocks": _RESIDENT_BLOCKS,

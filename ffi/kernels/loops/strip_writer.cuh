@@ -1,12 +1,11 @@
-// Turns a warp's strip of the real product into elements of the result, and stores them. Four
-// lanes fill a 32-byte sector, so nothing is staged.
+// Turns a warp's strip, 16x64 sums of a real product, into elements of the result, and stores them.
+// A complex row or column counts as two real ones. Four lanes fill a sector, so nothing is staged.
 #pragma once
 
 #include "common/batch.cuh"
 #include "common/epilogue.cuh"
 #include "common/mirror.cuh"
 #include "loops/geometry.cuh"
-#include "split/lines.cuh"
 
 namespace jax_gemm {
 
@@ -15,11 +14,12 @@ namespace jax_gemm {
 template <class Config>
 class StripWriter {
   using Out = typename Config::Out;
+  using Sum = typename Geometry<Config>::Sum;
   static constexpr bool kComplexA = Config::A::kComplex, kComplexB = Config::B::kComplex;
   using Element = typename Config::Element;
   // A thread's elements, for each 8 columns of the strip.
   static constexpr int kRows = kComplexA ? 1 : 2, kWidth = kComplexB ? 1 : 2;
-  static constexpr int kGroups = kStripColumns / 8, kGroupColumns = 4 * kWidth;
+  static constexpr int kGroups = 8, kGroupColumns = 4 * kWidth;
 
  public:
   StripWriter(Out* data, const EpilogueBuffers& extras, const Axis& m, const Axis& n)
@@ -27,7 +27,7 @@ class StripWriter {
 
   // `matrix` is an offset into the result, and `row` and `column` count lines. `wanted` has a bit
   // for each of the thread's elements.
-  void write(i64 matrix, int row, int column, const float* sums, u32 wanted) const {
+  void write(i64 matrix, int row, int column, const Sum* sums, u32 wanted) const {
     const int lane = lane_index();
     row = kComplexA ? (row + lane / 4) / 2 + 4 * holds_imaginary_rows() : row + lane / 4;
     column = column / 2 * kWidth + lane % 4 * kWidth;
@@ -86,21 +86,21 @@ class StripWriter {
   static bool holds_imaginary_rows() { return lane_index() / 4 % 2; }
 
   template <bool kConjugated>
-  static float imaginary(float value) {
+  static Sum imaginary(Sum value) {
     return kConjugated ? -value : value;
   }
 
   // From two columns of row lane / 4, and the same two of the row 8 further down.
   template <class Each>
-  static void assemble(const float* sums, Each (&elements)[kRows * kWidth]) {
+  static void assemble(const Sum* sums, Each (&elements)[kRows * kWidth]) {
     constexpr bool kBarA = Config::A::kConjugated, kBarB = Config::B::kConjugated;
     if constexpr (kComplexA) {
       // The lane with the real rows takes the upper pair of rows, and its partner the lower.
       const bool lower = holds_imaginary_rows();
-      float re[2], im[2];
+      Sum re[2], im[2];
 #pragma unroll
       for (int at = 0; at < 2; ++at) {
-        const float received = __shfl_xor_sync(~0u, lower ? sums[at] : sums[at + 2], 4);
+        const Sum received = __shfl_xor_sync(~0u, lower ? sums[at] : sums[at + 2], 4);
         re[at] = lower ? received : sums[at];
         im[at] = imaginary<kBarA>(lower ? sums[at + 2] : received);
       }

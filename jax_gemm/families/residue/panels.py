@@ -1,0 +1,60 @@
+"""Cuts a residue product into chunks of its sum, and into panels that take the scratch in turn."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from jax_gemm.families.parts import partial_sums
+from jax_gemm.families.residue.planes import Planes
+from jax_gemm.model.device import Device
+from jax_gemm.model.elements import is_exact
+from jax_gemm.model.integers import ceil_div, round_up
+from jax_gemm.model.plan import allowed_scratch_bytes
+from jax_gemm.model.problem import Axis, Problem
+
+_SIDE = 128  # of a tile, roughly. A panel's rows or columns are a multiple of it
+_LEAST_CHUNK = 256
+_MOST_PANELS = 9  # a call has at most 64 launches
+_ROOM_FOR_VERDICTS = 1.01
+
+
+def _longest_chunk(problem: Problem) -> int:
+    """So that 32 bits hold a sum of products of bytes, unless only its last bits count."""
+    if not is_exact(problem.dtype):
+        return 2**16
+    return 2**14 if problem.element_bytes("a") == 8 else problem.k_size
+
+
+def _in_chunks(problem: Problem, device: Device) -> Problem:
+    """Also where a small result would leave multiprocessors idle, were it refused."""
+    planes = Planes(problem, problem)
+    rows, columns = (ceil_div(x.lines * x.parts, _SIDE) for x in (planes.a, planes.b))
+    tiles = problem.batch_size * (rows * (rows + 1) // 2 if problem.gram else rows * columns)
+    wanted = min(device.multiprocessors // tiles, problem.k_size // _LEAST_CHUNK)
+    needed = ceil_div(problem.k_size, _longest_chunk(problem))
+    return partial_sums.in_chunks(problem, round_up(needed, max(wanted, 1)))
+
+
+def _along(whole: Problem, axis: Axis, count: int) -> Iterator[Planes]:
+    length = round_up(ceil_div(axis.size, count), 1 if axis in whole.batch else _SIDE)
+    for first in range(0, axis.size, length):
+        part = {axis: axis._replace(size=min(length, axis.size - first))}
+        *batch, m, n = (part.get(x, x) for x in (*whole.batch, whole.m, whole.n))
+        origin = Axis(1, first * axis.a, first * axis.b, first * axis.c)
+        yield Planes(whole, dataclasses.replace(whole, batch=tuple(batch), m=m, n=n), origin)
+
+
+@functools.lru_cache(maxsize=16)
+def panels_of(problem: Problem, device: Device) -> list[Planes]:
+    """The fewest that keep to the memory rule, or come nearest. The first is the largest."""
+    whole = _in_chunks(problem, device)
+    is_chunked = whole.chunks > 1
+    allowed = allowed_scratch_bytes(problem.bytes) - is_chunked * whole.buffer_bytes("c")
+    axes = (*whole.batch[is_chunked:], *(() if problem.gram else (whole.m, whole.n)))
+    panels = [Planes(whole, whole)]
+    for count in range(2, _MOST_PANELS + 1):
+        if _ROOM_FOR_VERDICTS * sum(panels[0].scratch_bytes) <= allowed:
+            break
+        options = [panels, *(list(_along(whole, x, count)) for x in axes if x.size > 1)]
+        panels = min(options, key=lambda each: sum(each[0].scratch_bytes))
+    return panels

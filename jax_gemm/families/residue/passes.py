@@ -1,0 +1,123 @@
+"""The passes of a residue product over its operands, and over its result."""
+
+from jax_gemm.families.parts import arguments
+from jax_gemm.families.parts.partial_sums import unrounded
+from jax_gemm.families.parts.source import Fields, kernel_source
+from jax_gemm.families.residue.guard import Verdicts, words_of
+from jax_gemm.families.residue.moduli import tables
+from jax_gemm.families.residue.planes import Planes, Side
+from jax_gemm.model.device import Device
+from jax_gemm.model.integers import ceil_div
+from jax_gemm.model.plan import Argument, Kernel, Launch, Pointers, Words
+
+_SURVEYED_LINES = 16  # by a block, with a warp's worth of threads for each
+_STAGED_COLUMNS = 128
+_CUT_THREADS = 256
+_CUT_RESIDENT_BLOCKS = 4
+_REBUILT_ROWS = 8  # by a block, with a warp for each
+
+
+def _operand_source(header: str, planes: Planes, config: Fields) -> str:
+    """The same whatever the epilogue."""
+    return kernel_source(header, unrounded(planes.problem), config, tables(planes.moduli))
+
+
+def survey(planes: Planes, device: Device) -> Launch:
+    def side_arguments(side: Side) -> tuple[Argument, ...]:
+        buffers = (side.source_position, side.positions.parts, side.positions.shifts)
+        return Pointers(buffers), Words(side.source_words())
+
+    blocks = [x.matrices * ceil_div(x.lines, _SURVEYED_LINES) for x in planes.stored_sides]
+    config: Fields = {
+        **planes.config(),
+        "A": planes.a.source_config(),
+        "B": planes.b.source_config(),
+    }
+    return Launch(
+        Kernel(_operand_source("residue/survey.cuh", planes, config), device.architecture),
+        device.compiled_for,
+        (
+            *side_arguments(planes.a),
+            *side_arguments(planes.b),
+            Words((blocks[0],)),
+            Pointers((planes.verdicts_position,)),
+        ),
+        blocks=sum(blocks),
+        threads=32 * _SURVEYED_LINES,
+    )
+
+
+def _tile_lines(side: Side) -> int:
+    return 32 // side.parts
+
+
+def _tiles(side: Side) -> int:
+    stretches = ceil_div(side.planes.depth, _STAGED_COLUMNS)
+    return side.matrices * ceil_div(side.lines, _tile_lines(side)) * stretches
+
+
+def cut_tiles(planes: Planes) -> int:
+    return sum(map(_tiles, planes.stored_sides))
+
+
+def cut(planes: Planes, verdicts: Verdicts | None, device: Device, is_plain: bool) -> Launch:
+    """Into planes, or with `is_plain` into float64 lines."""
+
+    def side_config(side: Side) -> Fields:
+        conjugated = planes.problem.is_conjugated(side.buffer)
+        return {**side.source_config(), "kConjugated": conjugated, "kTileLines": _tile_lines(side)}
+
+    def side_arguments(side: Side) -> tuple[Argument, ...]:
+        buffers = (side.source_position, side.positions.shifts, side.positions.planes)
+        layout = (*side.source_words(), _tiles(side), planes.depth, *side.strides(is_plain))
+        return Pointers(buffers), Words(layout)
+
+    config: Fields = {
+        **planes.config(),
+        "kIsPlain": is_plain,
+        "kThreads": _CUT_THREADS,
+        "kResidentBlocks": _CUT_RESIDENT_BLOCKS,
+        "A": side_config(planes.a),
+        "B": side_config(planes.b),
+    }
+    # The plain cut seldom has work, and a small grid returns sooner.
+    tiles, resident = cut_tiles(planes), _CUT_RESIDENT_BLOCKS * device.multiprocessors
+    return Launch(
+        Kernel(_operand_source("residue/cut.cuh", planes, config), device.architecture),
+        device.compiled_for,
+        (
+            *side_arguments(planes.a),
+            *side_arguments(planes.b),
+            Pointers((planes.verdicts_position,)),
+            Words(words_of(verdicts)),
+        ),
+        blocks=min(tiles, resident) if is_plain else tiles,
+        threads=_CUT_THREADS,
+    )
+
+
+def rebuilt_tiles(planes: Planes) -> int:
+    return arguments.tile_count(planes.problem, _REBUILT_ROWS, _STAGED_COLUMNS)
+
+
+def rebuild(planes: Planes, verdicts: Verdicts | None, device: Device) -> Launch:
+    shifts = (side.positions.shifts for side in (planes.a, planes.b))
+    config: Fields = {
+        **planes.config(),
+        **(verdicts.config(planes) if verdicts else {"kTileRows": 1, "kTileColumns": 1}),
+        "kBlockRows": _REBUILT_ROWS,
+        "A": {"kParts": planes.a.parts},
+        "B": {"kParts": planes.b.parts},
+    }
+    source = kernel_source("residue/rebuild.cuh", planes.whole, config, tables(planes.moduli))
+    return Launch(
+        Kernel(source, device.architecture),
+        device.compiled_for,
+        (
+            Pointers((planes.sums_position, *shifts, planes.verdicts_position)),
+            Words((*planes.target_words(), *planes.sum_strides, *words_of(verdicts))),
+            arguments.epilogue_buffers(planes.problem),
+        ),
+        blocks=rebuilt_tiles(planes),
+        threads=32 * _REBUILT_ROWS,
+    )
