@@ -64,6 +64,7 @@ def test_the_comparison_of_implementations(platform, expected):
     [
         ("quantum_circuit", "skinny"),
         ("gaussian_process", "split"),
+        ("density_matrix", "residue"),
         ("mixture_of_experts", "hopper"),
         ("adapter_decoding", "skinny"),
     ],

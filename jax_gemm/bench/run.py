@@ -102,9 +102,15 @@ def _print_table(machine: dict[str, Any], results: Sequence[Result]) -> None:
 
 
 def plot(path: Path, rounds: int, as_json: bool) -> int:
-    """Draws speed against error for float32, and prints the points."""
+    """Draws speed against error for float32 and float64, and prints the points."""
     side = 4096 if timing.on_gpu() else 64
-    points = speed_error.measure("split" if timing.on_gpu() else "native", side, rounds)
+    points = [
+        point
+        for dtype, family in (("float32", "split"), ("float64", "residue"))
+        for point in speed_error.measure(
+            dtype, family if timing.on_gpu() else "native", side, rounds
+        )
+    ]
     device = jax.devices()[0].device_kind
     if as_json:
         print(json.dumps({"device": device, "points": [x._asdict() for x in points]}, indent=1))
@@ -115,7 +121,7 @@ def plot(path: Path, rounds: int, as_json: bool) -> int:
                     *point
                 )
             )
-    speed_error.draw(points, f"float32 {side}³ on {device}, JAX {jax.__version__}", path)
+    speed_error.draw(points, f"{side}³ on {device}, JAX {jax.__version__}", path)
     return 0
 
 

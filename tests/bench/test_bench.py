@@ -102,10 +102,10 @@ def test_bench_draws_speed_against_error(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(timing, "on_gpu", lambda: False)
     assert main(["bench", "--plot", str(tmp_path / "plot.svg"), "--rounds", "1", "--json"]) == 0
     points = json.loads(capsys.readouterr().out)["points"]
-    assert len(points) == 6
+    assert len(points) == 8
     for point in points:
         assert point["method"] in (tmp_path / "plot.svg").read_text()
-        assert 0 < point["gaussian_error"] < 1e-4
+        assert 0 < point["gaussian_error"] < {"float32": 1e-4, "float64": 1e-15}[point["dtype"]]
 
 
 @pytest.mark.parametrize("arguments", [["plot.txt"], ["no/such/plot.svg"], ["plot.svg", "tiny"]])

@@ -63,7 +63,7 @@ def test_random_contractions(implementation, round_):
     shapes = contractions(sides | sides.map(lambda size: -(-size // 8) * 8), depths, 2**17)
 
     @seed(round_)
-    @settings(max_examples=4 if implementation in ("cutlass", "split") else 12)  # slow compiles
+    @settings(max_examples=4 if implementation in ("cutlass", "split", "residue") else 12)  # slow
     @given(shapes, st.sampled_from(dtypes_of(implementation)))
     def check(contraction, dtype):
         check_einsum(implementation, *contraction, dtype)
@@ -336,7 +336,7 @@ def test_huge_axes(implementation, subscripts, sizes):
 
 @HUGE_ARRAYS
 @pytest.mark.heavy
-@each_implementation(other_than("host", "skinny", "split"))
+@each_implementation(other_than("host", "skinny", "split", "residue"))
 def test_square_result_past_32_bit_indices(implementation):
     a = jnp.ones((46341, 64), common_dtype(implementation))
     assert jax.jit(lambda c: (c == 64).all())(matmul_on(implementation)(a, a.T))

@@ -155,6 +155,12 @@ PARTS = [
     ("split", invariant, "float32", square(100, 90, 150), ""),
     ("split", reduced, "float32", square(150, 901, 40), "row argmin"),
     ("split", gram, "float32", [(300, 150)], ""),
+    ("split", transposed, "float32", [(9001, 70), (99, 9001)], "each sum in"),
+    ("residue", plain, "float64", square(200, 264, 300), "14 products"),
+    ("residue", transposed, "complex128", [(1500, 70), (99, 1500)], "30 products"),
+    ("residue", infinite, "float64", square(200, 264, 300), ""),
+    ("residue", gram, "complex128", [(300, 150)], ""),
+    ("residue", gemm, "int64", [*square(200, 264, 300), (200, 264)], "36 products"),
 ]
 
 
@@ -172,7 +178,9 @@ def test_a_part(pytestconfig, implementation, function, dtype, shapes, words):
         return configurations[0]
 
     # On six multiprocessors even a small product gives a persistent block several tiles.
-    on_few = Pinned(implementation, pick, multiprocessors=6)
+    # Only on the mma loop can `residue` do without the copy engine's stores.
+    is_on_mma = implementation == "residue" and pytestconfig.getoption("--plain-stores")
+    on_few = Pinned(implementation, pick, 6, "sm_80" if is_on_mma else None)
     operands = [integers(shape, dtype, seed) for seed, shape in enumerate(shapes)]
     ours = functools.partial(function, implementation=on_few)
     assert words in str(jax_gemm.explain(ours)(*operands))

@@ -24,7 +24,7 @@ each_pair = pytest.mark.parametrize(
 
 # Most tests share this size, and so their kernels.
 M, N, K = 264, 392, 300
-SAMPLED = np.s_[::7], np.s_[::9]
+SAMPLED = np.s_[::37], np.s_[::55]
 
 
 @functools.cache

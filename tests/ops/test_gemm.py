@@ -143,7 +143,7 @@ def test_a_traced_beta_of_zero_in_each_kind_of_kernel(implementation, dtype, sha
 def test_scaling_comes_before_rounding(implementation):
     if implementation == "half":
         pytest.skip("sums in float16 by design")
-    if implementation == "split":
+    if implementation in ("split", "residue"):
         pytest.skip("takes no 16-bit floats")
     a = np.full((16, 32), 256, "float16")
     assert (run_poisoned(gemm_on(implementation, alpha=2.0**-10, trans_b="T"), a, a) == 2048).all()

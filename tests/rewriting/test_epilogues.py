@@ -27,7 +27,7 @@ from jax_gemm.families.wgmma_loop import tiling as hopper_tiling
 from jax_gemm.lowering.routes import dry_run
 from jax_gemm.model.epilogue import OPERATIONS
 
-FUSING = ("host", "hopper", "mma", "split", "tiny", "simt")
+FUSING = ("host", "hopper", "mma", "split", "residue", "tiny", "simt")
 
 
 def cases(*pairs):

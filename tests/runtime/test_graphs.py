@@ -51,7 +51,7 @@ def test_a_new_process_captures_its_first_program(implementation):
     assert len(counts) == 2
     for captured, launched in counts:
         assert captured >= 2
-        assert launched <= captured + 2 * (5 if implementation == "split" else 1)  # its passes
+        assert launched <= captured + 2 * {"split": 5, "residue": 7}.get(implementation, 1)
 
 
 @each_implementation(KERNELS)

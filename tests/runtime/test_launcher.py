@@ -48,10 +48,11 @@ def test_all_implementations_in_one_function(torch_comes):
             use_torch()
         import jax, numpy as np, jax_gemm
 
+        jax.config.update("jax_enable_x64", True)
+
         @jax.jit
         def each_in_turn(a, shift):
-            for name in {KERNELS!r}:
-                dtype = "float32" if name == "split" else "float16"
+            for name, dtype in {[(name, common_dtype(name)) for name in KERNELS]!r}:
                 a = jax_gemm.matmul(a.astype(dtype), shift.astype(dtype), implementation=name)
             return a
 
@@ -114,6 +115,8 @@ WITH_SCRATCH = [
     ("skinny", "float32", (5, 7, 30_000)),
     ("hopper", "bfloat16", (16, 256, 9000)),
     ("split", "float32", (200, 131, 300)),
+    ("residue", "complex128", (200, 131, 700)),
+    ("residue", "int64", (200, 131, 300)),
     ("cublas", "int8", (40, 36, 64)),
 ]
 each_with_scratch = pytest.mark.parametrize(
