@@ -129,7 +129,7 @@ def test_shared_sums_are_refused_scaled_and_mirrored(dtype):
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(panels, "allowed_scratch_bytes", lambda touched: 1.25 * touched)
+    monkeypatch.setattr(panels, "allowed_scratch_bytes", lambda touched: 0.9 * touched)
     yield
     panels.panels_of.cache_clear()
     choice._plan.cache_clear()
@@ -170,5 +170,5 @@ def test_an_epilogue_on_both_routes(dtype):
         return jnp.maximum(a @ b + bias, 0) + residual
 
     fused = jax_gemm.accelerate(layer, implementation=Pinned("residue", multiprocessors=2))
-    assert jax_gemm.explain(fused)(a, b, bias, residual).products[0].fused
+    assert "max" in summary(fused, a, b, bias, residual)
     assert_same(run_poisoned(fused, a, b, bias, residual), np.maximum(a @ b + bias, 0) + residual)
