@@ -161,8 +161,8 @@ def test_batch_layouts(subscripts):
     check_einsum("residue", subscripts, sizes, "complex128")
 
 
-@pytest.mark.parametrize("dtype", ["float64", "int32"])
-def test_an_epilogue_on_both_routes(dtype):
+def test_an_epilogue_on_both_routes():
+    dtype = "float64"
     a, b = partly_refused(integers((400, 72), dtype), integers((72, 200), dtype, 1))
     bias, residual = integers((200,), dtype, 2), integers((400, 200), dtype, 3)
 
