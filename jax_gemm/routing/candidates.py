@@ -31,7 +31,8 @@ _SHORTEST_SECONDS = 7e-6  # below this the estimates tell nothing
 _LEAST_GAIN_SECONDS = 0.3e-6
 _LEAST_FUSED_GAIN_SECONDS = 3e-6  # each epilogue needs its own kernel, seconds of compiling
 _MOST_BYTES = 128 << 30  # of one array, on the largest cards
-_LEAST_REFUSED_SPEED = 0.8  # beside XLA's, for data that a guard refuses
+_LEAST_REFUSED_SPEED = 0.81  # beside XLA, on data that a guard refuses: 0.8 and a margin
+_LEAST_SHARE_OF_ESTIMATE = 0.74  # that cuBLAS was timed at in complex128, under the power limit
 
 
 class Candidate(NamedTuple):
@@ -141,7 +142,8 @@ def _costed(
         cautious += _LEAST_FUSED_GAIN_SECONDS if problem.epilogue else _LEAST_GAIN_SECONDS
     if refused := family.refused_work(problem, device):
         longer = products * (estimates.seconds(refused, pace) - estimates.seconds(own, pace))
-        cautious = max(cautious, _LEAST_REFUSED_SPEED * (tied + others + longer))
+        slowdown = (tied + others + longer) / _least_float64_seconds(region, xla, device)
+        cautious = max(cautious, _LEAST_REFUSED_SPEED * slowdown * xla.seconds)
 
     moved = sum(origin.read_bytes for origin in region.origins)
     moved += problem.buffer_bytes("c") * (region.fate != Fate.REDUCED)
@@ -150,6 +152,13 @@ def _costed(
         for each, touched in ((own, problem.bytes), (forced, moved))
     )
     return Candidate(family.name, problem, tied + others, cautious, fits)
+
+
+def _least_float64_seconds(region: Region, xla: XlaRun, device: Device) -> float:
+    """XLA may beat its estimate, but not the card's published rate."""
+    products = region.problem.with_promoted_operands().real_products
+    at_full_rate = 2e-12 * xla_region.products_of(region) * products / device.card.float64
+    return max(at_full_rate, _LEAST_SHARE_OF_ESTIMATE * xla.seconds)
 
 
 def _sorting(ragged: Problem, pairs: int) -> Iterator[Work]:

@@ -38,7 +38,7 @@ _COSTS: dict[str, dict[str, float]] = {
     },
     "widening": {"start": 1e6, "bytes": 0.28, "elements": 0.55},
     "row reduction": {"start": 2e6, "bytes": 0.23, "instructions": 0.03},
-    "residue pass": {"start": 2e6, "bytes": 0.3, "instructions": 0.05},
+    "residue pass": {"start": 2.5e6, "bytes": 0.245, "instructions": 0.05},
     "row sums": {"start": 3e6, "bytes": 0.27, "steps": 400e3},
     "epilogue": {"start": 0, "bytes": 0.35, "instructions": 0.07},
 }

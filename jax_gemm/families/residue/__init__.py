@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from jax_gemm.families.family import Family
 from jax_gemm.families.parts import estimates, partial_sums, staging
 from jax_gemm.families.parts.estimates import Work
-from jax_gemm.families.residue import costs, guard, passes, product
+from jax_gemm.families.residue import costs, guard, ieee, passes, product
 from jax_gemm.families.residue.panels import panels_of
 from jax_gemm.families.residue.planes import Planes
 from jax_gemm.model.device import Device, gpu_refusal
@@ -91,8 +91,9 @@ def _launches(
     yield product.launch(planes, verdicts, tiling)
     yield passes.rebuild(planes, verdicts, device)
     if verdicts:
-        yield passes.cut(planes, verdicts, device, is_plain=True)
-        yield guard.float64_product(planes, verdicts)
+        if ieee.copied_sides(planes):
+            yield passes.cut(planes, verdicts, device, is_plain=True)
+        yield ieee.launch(planes, verdicts)
 
 
 def plan(problem: Problem, device: Device, tiles: product.Tiles) -> Plan:

@@ -3,11 +3,13 @@
 from jax_gemm.families.parts import estimates
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.pace import pace_of
-from jax_gemm.families.residue import guard, product
+from jax_gemm.families.residue import guard, ieee, product
 from jax_gemm.families.residue.planes import Planes
 from jax_gemm.model.device import Device
 
-_HOPPER_FLOAT64_SHARE = 0.92  # of its estimated cycles, that the float64 product was timed at
+_HOPPER_FLOAT64_SHARE = 0.86  # of its estimated cycles, that the float64 product was timed at
+# For each byte that is cut and each sum that is rebuilt: of integers, and of residues.
+_INSTRUCTIONS = (3, 3), (5.4, 9.5)
 _SKIPPED = Work("residue pass", {})  # a launch that returns at once
 
 
@@ -27,8 +29,7 @@ def _outputs(planes: Planes) -> float:
 def judging(planes: Planes) -> list[Work]:
     if not planes.is_guarded:
         return []
-    pairs = planes.a.parts * planes.b.parts * _outputs(planes)
-    return [_pass(_source_bytes(planes), 2 * _source_bytes(planes)), _pass(0, 15 * pairs)]
+    return [_pass(_source_bytes(planes), 0), _pass(0, 2 * _outputs(planes))]
 
 
 def accepted(planes: Planes, tiling: product.Tiling) -> list[Work]:
@@ -36,7 +37,7 @@ def accepted(planes: Planes, tiling: product.Tiling) -> list[Work]:
     written = sum(side.entries * side.count for side in planes.stored_sides)
     residues = _outputs(planes) * planes.count
     read = residues * planes.of_bytes.element_bytes("c")
-    cutting, rebuilding = (6, 7 + 3 * planes.shares_scale) if planes.is_guarded else (4, 6)
+    cutting, rebuilding = _INSTRUCTIONS[planes.is_guarded]
     return [
         _pass(_source_bytes(planes) + written, cutting * written),
         product.work(planes, tiling),
@@ -46,13 +47,14 @@ def accepted(planes: Planes, tiling: product.Tiling) -> list[Work]:
 
 def refused(planes: Planes, device: Device) -> list[Work]:
     """The plain cut, and the float64 product of every tile."""
-    tiling = guard.float64_tiling(planes, device)
+    tiling = ieee.tiling_of(planes, device)
     cycles = tiling.cycles * (_HOPPER_FLOAT64_SHARE if device.has_fast_float64 else 1)
     loads = {
         "mma cycles": cycles,
         "bytes": _source_bytes(planes) + planes.problem.buffer_bytes("c"),
     }
-    return [_pass(2 * _source_bytes(planes), 0), Work("mma", loads)]
+    copied = sum(side.source_bytes for side in ieee.copied_sides(planes))
+    return [_pass(2 * copied, 0), Work("mma", loads)]
 
 
 def of_accepted_data(planes: Planes, tiling: product.Tiling) -> list[Work]:
@@ -67,7 +69,7 @@ def verdicts(planes: Planes, tiling: product.Tiling, device: Device) -> guard.Ve
     """Refused tiles are worth taking apart for as many waves as the residues would save."""
     if not planes.is_guarded:
         return None
-    pace, float64 = pace_of(device, planes.problem.dtype), guard.float64_tiling(planes, device)
+    pace, float64 = pace_of(device, planes.problem.dtype), ieee.tiling_of(planes, device)
     plain = estimates.seconds(refused(planes, device)[-1:], pace)
     share = 1 - estimates.seconds(accepted(planes, tiling), pace) / plain
     waves = max(0, int(share * float64.waves))

@@ -1,20 +1,16 @@
-"""The guard's verdicts, and the float64 product that takes the tiles that it refuses."""
+"""The guard of a residue product, and its verdicts."""
 
-import dataclasses
-import functools
 from typing import NamedTuple
 
-from jax_gemm.families.mma_loop import loop
-from jax_gemm.families.mma_loop.tiling import DEPTHS, TILES, Tiling
-from jax_gemm.families.parts import arguments, strips
-from jax_gemm.families.parts.source import Fields, configured, kernel_source
+from jax_gemm.families.mma_loop.tiling import Tiling
+from jax_gemm.families.parts.source import Fields, configured
 from jax_gemm.families.residue.planes import Planes
 from jax_gemm.model.device import Device
+from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.plan import Kernel, Launch, Pointers, Words
 
-_THREADS = 256
+_WARPS = 4  # in a block, with a tile for each
 _WORD_BYTES = 4
-_MOST_WARP_ROWS = 32
 
 
 class Verdicts(NamedTuple):
@@ -49,26 +45,12 @@ def words_of(verdicts: Verdicts | None) -> tuple[int, ...]:
     return verdicts.words() if verdicts else (0, 0, 0, 0)
 
 
-@functools.lru_cache(maxsize=32)
-def float64_tiling(planes: Planes, device: Device) -> Tiling:
-    problem = planes.problem
-    # Each sum's epilogue or mirror image takes registers.
-    most_rows = _MOST_WARP_ROWS // (2 if problem.last_steps else 1)
-    listed = (
-        Tiling(planes.of_real_lines, device, *tile, depth, warp_bytes=0)
-        for tile in TILES
-        for depth in DEPTHS
-        if tile[2] <= most_rows
-    )
-    return min((x for x in listed if x.is_legal), key=lambda x: x.cycles)
-
-
 def judging(planes: Planes, verdicts: Verdicts, device: Device) -> Launch:
     config: Fields = {
         **planes.config(),
         **verdicts.config(planes),
         "kGram": planes.problem.gram,
-        "kThreads": _THREADS,
+        "kThreads": 32 * _WARPS,
         "A": {"kParts": planes.a.parts},
         "B": {"kParts": planes.b.parts},
     }
@@ -79,32 +61,10 @@ def judging(planes: Planes, verdicts: Verdicts, device: Device) -> Launch:
             *(Pointers((side.positions.parts,)) for side in (planes.a, planes.b)),
             Words(planes.target_words()),
             Words((planes.problem.k_size,)),
+            Words((verdicts.every_tile,)),
             Pointers((planes.verdicts_position,)),
             Words(verdicts.words()),
         ),
-        blocks=verdicts.every_tile,
-        threads=_THREADS,
-    )
-
-
-def float64_product(planes: Planes, verdicts: Verdicts) -> Launch:
-    problem, tiling, sides = planes.problem, verdicts.tiling, (planes.a, planes.b)
-    # The cut has conjugated the lines. Those of a Gram product's b are a's.
-    as_cut = dataclasses.replace(
-        problem,
-        a=problem.a._replace(conjugated=False),
-        b=problem.b._replace(conjugated=problem.gram),
-    )
-    config: Fields = {**loop.config(tiling), **strips.config(as_cut), "In": "double"}
-    return loop.launch(
-        tiling,
-        kernel_source("residue/ieee.cuh", planes.whole, config, loop.PREAMBLE),
-        (
-            Pointers((*(side.positions.planes for side in sides), None)),
-            Words((planes.depth, *(x for side in sides for x in side.loader_words(is_plain=True)))),
-            arguments.epilogue_buffers(problem),
-            Words(planes.target_words()),
-            Pointers((planes.verdicts_position,)),
-            Words(verdicts.words()),
-        ),
+        blocks=ceil_div(verdicts.every_tile, _WARPS),
+        threads=32 * _WARPS,
     )

@@ -3,6 +3,7 @@
 from jax_gemm.families.parts import arguments
 from jax_gemm.families.parts.partial_sums import unrounded
 from jax_gemm.families.parts.source import Fields, kernel_source
+from jax_gemm.families.residue import ieee
 from jax_gemm.families.residue.guard import Verdicts, words_of
 from jax_gemm.families.residue.moduli import tables
 from jax_gemm.families.residue.planes import Planes, Side
@@ -61,7 +62,8 @@ def cut_tiles(planes: Planes) -> int:
 
 
 def cut(planes: Planes, verdicts: Verdicts | None, device: Device, is_plain: bool) -> Launch:
-    """Into planes, or with `is_plain` into float64 lines."""
+    """Into planes, or with `is_plain` into lines, where the float64 product needs a copy."""
+    sides = ieee.copied_sides(planes) if is_plain else planes.stored_sides
 
     def side_config(side: Side) -> Fields:
         conjugated = planes.problem.is_conjugated(side.buffer)
@@ -69,7 +71,8 @@ def cut(planes: Planes, verdicts: Verdicts | None, device: Device, is_plain: boo
 
     def side_arguments(side: Side) -> tuple[Argument, ...]:
         buffers = (side.source_position, side.positions.shifts, side.positions.planes)
-        layout = (*side.source_words(), _tiles(side), planes.depth, *side.strides(is_plain))
+        tiles = _tiles(side) * (side in sides)
+        layout = (*side.source_words(), tiles, planes.depth, *side.strides(is_plain))
         return Pointers(buffers), Words(layout)
 
     config: Fields = {
@@ -81,7 +84,7 @@ def cut(planes: Planes, verdicts: Verdicts | None, device: Device, is_plain: boo
         "B": side_config(planes.b),
     }
     # The plain cut seldom has work, and a small grid returns sooner.
-    tiles, resident = cut_tiles(planes), _CUT_RESIDENT_BLOCKS * device.multiprocessors
+    tiles, resident = sum(map(_tiles, sides)), _CUT_RESIDENT_BLOCKS * device.multiprocessors
     return Launch(
         Kernel(_operand_source("residue/cut.cuh", planes, config), device.architecture),
         device.compiled_for,

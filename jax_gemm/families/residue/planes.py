@@ -81,15 +81,10 @@ class Planes:
     def of_bytes(self) -> Problem:
         """The products of planes, as one batch."""
         m, n = self.problem.m.size, round_up(self.problem.n.size, CHUNK_BYTES)
-        return self._posed(m, n, self.count, "uint8", "uint8" if self.is_guarded else "int32")
+        return self.posed(m, n, self.count, "uint8", "uint8" if self.is_guarded else "int32")
 
-    @functools.cached_property
-    def of_real_lines(self) -> Problem:
-        """The float64 product that takes the refused tiles."""
-        m, n = (side.lines * side.parts for side in (self.a, self.b))
-        return self._posed(m, n, 1, "float64", "float64")
-
-    def _posed(self, m: int, n: int, count: int, dtype: str, out_dtype: str) -> Problem:
+    def posed(self, m: int, n: int, count: int, dtype: str, out_dtype: str) -> Problem:
+        """`count` products of lines in scratch, for each matrix of the result."""
         pitch, row = self.pitch, staging.line_pitch(n, ELEMENTS[out_dtype].bytes)
         return Problem(
             (Axis(count * self.problem.batch_size, m * pitch, n * pitch, m * row),),
@@ -216,10 +211,3 @@ class Side:
             "kParts": self.parts,
             "kKMajor": estimates.runs_along_k(problem, self.buffer),
         }
-
-    def loader_words(self, is_plain: bool) -> tuple[int, ...]:
-        """As the mma loop's OperandLayout has them."""
-        line, plane, matrix = self.strides(is_plain)
-        if is_plain:
-            return self.lines * self.parts, plane, 0, matrix, 0, 0
-        return self.lines, line, 0, plane, 0, 0

@@ -59,6 +59,12 @@ def _tensor_map(side: Side) -> TensorMap:
     return plain._replace(swizzle_bytes=layout.SWIZZLE_BYTES)
 
 
+def _loader_words(side: Side) -> tuple[int, ...]:
+    """The same for the mma loop, as OperandLayout has them."""
+    line, plane, _ = side.strides(is_plain=False)
+    return side.lines, line, 0, plane, 0, 0
+
+
 def launch(planes: Planes, verdicts: Verdicts | None, tiling: Tiling) -> Launch:
     sums, sides = tiling.problem, (planes.a, planes.b)
     config: Fields = {
@@ -84,7 +90,7 @@ def launch(planes: Planes, verdicts: Verdicts | None, tiling: Tiling) -> Launch:
     config = {**mma_loop.config(tiling), **loop_product.staged_store_config(sums), **config}
     operands = (
         Pointers((*(side.positions.planes for side in sides), None)),
-        Words((planes.depth, *(x for side in sides for x in side.loader_words(is_plain=False)))),
+        Words((planes.depth, *_loader_words(planes.a), *_loader_words(planes.b))),
     )
     source = kernel_source("residue/mma_product.cuh", sums, config, preamble)
     return mma_loop.launch(tiling, source, (*operands, *arguments))

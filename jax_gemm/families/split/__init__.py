@@ -79,11 +79,11 @@ def _route_work(staged: Problem, device: Device, slow: bool) -> tuple[Work, Work
     tiling = loop.tiling_of(staged, device, loop.ranked(staged, device, slow)[0], slow)
     operands = operands_of(staged)[: 1 if staged.gram else 2]
     operand_bytes = [staged.buffer_bytes(x.buffer) for x in operands]
+    is_read_once = staged.chunks > 1 and staged.k_size <= scratch.held_depth(staged, device)
     cut = {
         "bytes": sum(operand_bytes) * (1 + tiling.parts / 2),
-        "bytes across k": sum(
-            size for size, x in zip(operand_bytes, operands, strict=True) if not x.k_major
-        ),
+        "bytes across k": (not is_read_once)
+        * sum(size for size, x in zip(operand_bytes, operands, strict=True) if not x.k_major),
         "lines": sum(x.lines * x.matrices for x in operands),
         "steps": staged.k_size,
     }
