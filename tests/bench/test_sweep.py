@@ -89,6 +89,7 @@ def test_every_kernel_that_takes_a_problem_is_a_candidate(target):
     assert sweep.kernels_for(Workload(None, "int32", 8, 8, 8, 99)) == [
         "skinny",
         "tiny",
+        "residue",
         "simt",
         "naive",
     ]

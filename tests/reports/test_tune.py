@@ -300,7 +300,9 @@ def test_a_file_of_version_1(target, monkeypatch, function, operands, implementa
 
 def test_an_entry_whose_candidate_is_gone_gives_the_usual_route(target, monkeypatch):
     monkeypatch.setenv("JAX_GEMM_TUNING_FILE", str(STORED))
-    assert chosen(jax_gemm.matmul, *[spec("int16", 4096, 4096)] * 2) == ["simt"]  # no such family
+    assert chosen(jax_gemm.matmul, *[spec("int16", 4096, 4096)] * 2) == [
+        "residue"
+    ]  # no such family
     assert chosen(jax_gemm.matmul, *[spec("float16", 4096, 4096)] * 2) == ["hopper"]  # no such tile
     target("sm_80")
     assert chosen(jax_gemm.matmul, *[spec("float64", 512, 512)] * 2) == ["xla"]

@@ -79,8 +79,19 @@ def test_on_each_card_bytes_leave_xla_and_aligned_floats_stay(card):
     device = named(f"NVIDIA {card.name}", card.capability, card.multiprocessors)
     assert device.listed_card == card
     assert default_for(dense_problem("int8", 4096, 4096, 4096), device) in ("mma", "cublas")
-    for dtype in ("bfloat16", "float32", "float64"):
+    for dtype in ("bfloat16", "float32"):
         assert default_for(dense_problem(dtype, 4096, 4096, 4096), device) == "xla"
+
+
+@pytest.mark.parametrize(
+    "card", [x for x in CARDS if not x.has_float64_units], ids=lambda x: x.name
+)
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_where_float64_is_slow_residues_are_the_usual_route(card, dtype):
+    device = named(f"NVIDIA {card.name}", card.capability, card.multiprocessors)
+    for side in (1536, 2000, 4096, 5001):
+        assert default_for(dense_problem(dtype, side, side, side), device) == "residue"
+    assert default_for(dense_problem(dtype, 64, 64, 64), device) != "residue"
 
 
 @pytest.mark.parametrize(("name", "doubt"), [("NVIDIA A100-SXM4-40GB", 2), ("unheard of", 3)])

@@ -60,7 +60,13 @@ def default(problem, device=TARGETS["sm_90"]):
         (("float16", 3, 11474, 5591, 1, "ab"), "xla"),
         (("bfloat16", 11460, 1541, 36), "xla"),
         *(((dtype, 4096, 4096, 4096), "hopper") for dtype in ("int8", "uint8", "bool")),
-        *(((dtype, 4096, 4096, 4096), "simt") for dtype in ("int16", "int32", "uint64")),
+        *(((dtype, 4096, 4096, 4096), "residue") for dtype in ("int16", "int32", "uint64")),
+        (("int32", 4096, 4096, 128), "simt"),
+        *((("float64", side, side, side), "residue") for side in (4096, 8192)),
+        *((("complex128", side, side, side), "residue") for side in (2048, 4096)),
+        (("float64", 2048, 2048, 2048), "xla"),
+        (("float64", 8192, 8192, 256), "xla"),
+        (("complex128", 1536, 1536, 1536), "xla"),  # it would win, but refused data would lose much
         (("int8", 4096, 4096, 4096, 1, "", "int32"), "xla"),
         (("uint8", 4096, 4096, 4096, 1, "", "int32"), "hopper"),
         (("int8", 512, 512, 512), "hopper"),
@@ -97,7 +103,8 @@ def test_float32_without_tf32_is_slow_in_xla_at_any_tiny_size():
         (("float32", 16, 16, 2**22, 1, "a"), "skinny"),
         (("float32", 512, 512, 512), "xla"),
         (("float32", 128, 128, 128, 2048), "xla"),
-        (("float32", 512, 512, 16384), "xla"),
+        (("float32", 512, 512, 16384), "split"),
+        (("float32", 512, 512, 2**19, 1, "a"), "split"),
         (("float32", 128, 8192, 8192), "split"),
         (("float32", 9, 15903, 160, 2), "xla"),
         (("complex64", 1920, 7045, 46, 2, "ab"), "xla"),
@@ -120,7 +127,8 @@ def test_at_highest(shape, expected):
         ("float32", (256, 256), "highest", "xla"),
         ("float32", (3, 2**22), None, "skinny"),
         ("float64", (2**15, 30, 30), None, "tiny"),
-        ("float64", (4096, 4096), None, "cublas"),
+        ("float64", (4096, 4096), None, "residue"),
+        ("float64", (4096, 512), None, "cublas"),
         ("float64", (256, 256), None, "xla"),
     ],
     ids=str,
@@ -164,7 +172,7 @@ def test_an_unmeasured_gpu_keeps_only_the_wins_that_need_no_tuning():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "expected"), [("int8", "mma"), ("bool", "mma"), ("int32", "simt")]
+    ("dtype", "expected"), [("int8", "mma"), ("bool", "mma"), ("int32", "residue")]
 )
 def test_large_integer_products_leave_xla_on_any_gpu(dtype, expected):
     assert default(dense_problem(dtype, 4096, 4096, 4096), TARGETS["sm_86"]) == expected

@@ -203,7 +203,7 @@ class Tiling(TileGrid):
         return min(self.cluster_tiles, self.most_clusters)
 
     @property
-    def _multiplying_cycles(self) -> float:
+    def multiplying_cycles(self) -> float:
         """The cycles that the tensor cores take for one K block of one tile."""
         card, size = self.device.card, self.problem.element_bytes("a")
         rate = {1: card.int8, 2: card.half, 4: card.tf32, 8: card.float64}[size]
@@ -222,7 +222,7 @@ class Tiling(TileGrid):
         copied_as = self.tile_m * a_bytes * narrowing[0] + self.tile_n * b_bytes * narrowing[1]
         in_shared_memory = (read + copied_as) / _SHARED_BYTES_PER_CYCLE
         moving = max(in_shared_memory, self._stage_bytes / _L2_BYTES_PER_CYCLE)
-        computing = self._multiplying_cycles
+        computing = self.multiplying_cycles
         if narrow := self.problem.b.narrow:
             each = widening.instructions(narrow, self.problem.dtype) / _INSTRUCTIONS_PER_CYCLE
             computing = math.hypot(computing, self.warps * WARP_COLUMNS * self.depth * each)

@@ -7,7 +7,6 @@ from jax_gemm.families.residue import guard, ieee, product
 from jax_gemm.families.residue.planes import Planes
 from jax_gemm.model.device import Device
 
-_HOPPER_FLOAT64_SHARE = 0.86  # of its estimated cycles, that the float64 product was timed at
 # For each byte that is cut and each sum that is rebuilt: of integers, and of residues.
 _INSTRUCTIONS = (3, 3), (5.4, 9.5)
 _SKIPPED = Work("residue pass", {})  # a launch that returns at once
@@ -47,8 +46,7 @@ def accepted(planes: Planes, tiling: product.Tiling) -> list[Work]:
 
 def refused(planes: Planes, device: Device) -> list[Work]:
     """The plain cut, and the float64 product of every tile."""
-    tiling = ieee.tiling_of(planes, device)
-    cycles = tiling.cycles * (_HOPPER_FLOAT64_SHARE if device.has_fast_float64 else 1)
+    cycles = ieee.cycles(ieee.tiling_of(planes, device))
     loads = {
         "mma cycles": cycles,
         "bytes": _source_bytes(planes) + planes.problem.buffer_bytes("c"),

@@ -13,10 +13,14 @@ from jax_gemm.families.residue.guard import Verdicts
 from jax_gemm.families.residue.planes import Planes, Side
 from jax_gemm.model.device import Device
 from jax_gemm.model.elements import CHUNK_BYTES
+from jax_gemm.model.integers import ceil_div
 from jax_gemm.model.plan import Launch, Pointers, Words
 from jax_gemm.model.problem import Axis
 
 _MOST_WARP_ROWS = 32
+_FINE_TILES = ((32, 64, 16), (16, 64, 16))
+_HOPPER_SHARE = 0.86  # of the loop's estimated cycles, that it was timed at
+_SLOW_UNITS_BUSY = 0.95  # assumed
 _OFFSET_STRIDES = (1, 2**30, 0)  # a matrix's offset reaches the loader as two batch indices
 
 
@@ -76,11 +80,20 @@ def tiling_of(planes: Planes, device: Device) -> Tiling:
     most_rows = _MOST_WARP_ROWS // (2 if planes.problem.last_steps else 1)
     listed = (
         Tiling(real, device, *tile, depth, warp_bytes=0)
-        for tile in TILES
+        for tile in (TILES if device.card.has_float64_units else (*TILES, *_FINE_TILES))
         for depth in DEPTHS
         if tile[2] <= most_rows
     )
-    return min((x for x in listed if x.is_legal), key=lambda x: x.cycles)
+    return min((x for x in listed if x.is_legal), key=cycles)
+
+
+def cycles(tiling: Tiling) -> float:
+    """Where float64 is slow, one warp keeps a multiprocessor's units busy, and only they count."""
+    device = tiling.device
+    if device.card.has_float64_units:
+        return tiling.cycles * (_HOPPER_SHARE if device.has_fast_float64 else 1)
+    blocks = ceil_div(tiling.cluster_tiles, device.multiprocessors) * tiling.k_blocks
+    return round(blocks * tiling.multiplying_cycles / _SLOW_UNITS_BUSY)
 
 
 def launch(planes: Planes, verdicts: Verdicts) -> Launch:
