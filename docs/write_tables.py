@@ -25,6 +25,8 @@ _HEADLINES = {
         ("accurate", "f32 highest 4096x4096x4096")
     ),
     "complex64 at `highest`, 4096^3": ("accurate", "c64 highest 4096x4096x4096"),
+    "float64 8192^3": ("wide", "f64 8192x8192x8192"),
+    "complex128 4096^3": ("wide", "c128 4096x4096x4096"),
     "complex64, 2^22 of 2x2": ("tiny", "c64 2^22 of 2x2x2"),
     "complex128, 2^20 of 3x3": ("tiny", "c128 2^20 of 3x3x3"),
     "complex64, a 4x4 gate on 2^26 amplitudes": ("skinny", "c64 highest 4x16777216x4"),

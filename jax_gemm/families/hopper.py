@@ -89,12 +89,11 @@ def _beside_xla(problem: Problem, device: Device) -> float | None:
     return pace * _best_tiling(problem, device).cycles / _best_tiling(plain, device).cycles
 
 
-def main_work(staged: Problem, tiling: Tiling, terms: float = 1) -> Work:
-    """`terms` is the mean number of products that the kernel adds up for each of the problem's."""
+def main_work(staged: Problem, tiling: Tiling) -> Work:
     if isinstance(tiling, WideningTiling):
         return Work("hopper widening", {**tiling.loads, "bytes": estimates.moved_bytes(staged)})
     waves, is_odd = tiling.waves, not tiling.aligned_result
-    run = terms * staged.pairs / staged.batch_size
+    run = staged.pairs / staged.batch_size
     cycles = tiling.cycles + (run - 1) * waves * tiling.k_blocks * tiling.multiplying_cycles
     if staged.gather or staged.permutes:
         filled = staged.m.size / (tiling.rows * tiling.tile_m * tiling.cluster_m)

@@ -242,7 +242,7 @@ def test_a_donated_addend_is_updated_in_place(implementation):
     a, b, c = (jnp.ones(shape, dtype) for shape in ((256, 32), (32, 8192), (256, 8192)))
     address = c.unsafe_buffer_pointer()
     update = jax.jit(gemm_on(implementation, alpha=2, beta=3), donate_argnums=2)
-    if implementation not in (None, "cublas"):  # whose workspace hides a copy of this size
+    if implementation not in (None, "cublas", "residue"):  # whose scratch hides a copy of this size
         assert temporary_bytes(update, a, b, c, donate_argnums=2) < c.nbytes
     result = update(a, b, c)
     assert result.unsafe_buffer_pointer() == address

@@ -12,6 +12,7 @@ from support import (
     integers,
     matmul_on,
     on_cpu,
+    usual_dtype,
 )
 
 import jax_gemm
@@ -58,7 +59,7 @@ PROGRAMS = {
 
 def compare(implementation, program, *shapes, dtype=None):
     # float16 holds these programs' sums exactly, which bfloat16 does not.
-    dtype = dtype or ("float16" if implementation in ("hopper", "mma", "half") else "float32")
+    dtype = dtype or usual_dtype(implementation).removeprefix("b")
     operands = [integers(shape, dtype, seed) for seed, shape in enumerate(shapes)]
     actual = jax.jit(program(matmul_on(implementation)))(*operands)
     assert_same_trees(actual, on_cpu(program(jnp.matmul), *operands))

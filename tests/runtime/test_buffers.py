@@ -24,6 +24,7 @@ from support import (
 
 import jax_gemm
 from jax_gemm.families import FAMILIES
+from jax_gemm.lowering.arithmetic import sum_type
 from jax_gemm.model.device import CPU
 from jax_gemm.model.problem import Scaling
 from jax_gemm.runtime import discovery
@@ -83,7 +84,7 @@ def call_with_aliases(implementation, aliases):
         return make_call(implementation, plan.call, operands, [spec(dtype, 32, 32)], aliases)[0]
 
     a, b, c = (integers((32, 32), dtype, seed).clip(-1, 1).astype(dtype) for seed in range(3))
-    actual = np.asarray(jax.jit(run)(a, b, np.float32(2), np.float32(3), c))
+    actual = np.asarray(jax.jit(run)(a, b, *np.array([2, 3], sum_type(dtype)), c))
     return actual, (2 * (a @ b.T) + 3 * c).astype(dtype)
 
 

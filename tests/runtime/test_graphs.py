@@ -34,6 +34,8 @@ def test_a_new_process_captures_its_first_program(implementation):
         import jax, numpy as np, jax_gemm
         from jax_gemm.runtime.extension import native
 
+        jax.config.update("jax_enable_x64", True)
+
         def twice(a, b):
             for _ in range(2):
                 a = jax_gemm.matmul(a, b, implementation={implementation!r})

@@ -59,10 +59,7 @@ def work(problem: Problem, device: Device) -> list[Work]:
     if ranges_widely and not is_exact(problem.dtype):
         return refused_work(problem, device)
     tiles = first_configuration(problem, device)
-    each = (
-        costs.of_accepted_data(planes, product.tiling_of(planes, device, tiles))
-        for planes in _panels(problem, device)
-    )
+    each = (costs.of_accepted_data(planes, device, tiles) for planes in _panels(problem, device))
     return _with_the_rest(problem, device, (x for launches in each for x in launches))
 
 
@@ -82,13 +79,13 @@ def first_configuration(problem: Problem, device: Device) -> product.Tiles:
 
 
 def _launches(
-    planes: Planes, verdicts: guard.Verdicts | None, tiling: product.Tiling, device: Device
+    planes: Planes, verdicts: guard.Verdicts | None, device: Device, tiles: product.Tiles
 ) -> Iterator[Launch]:
     if verdicts:
         yield passes.survey(planes, device)
         yield guard.judging(planes, verdicts, device)
     yield passes.cut(planes, verdicts, device, is_plain=False)
-    yield product.launch(planes, verdicts, tiling)
+    yield product.launch(planes, verdicts, device, tiles)
     yield passes.rebuild(planes, verdicts, device)
     if verdicts:
         if ieee.copied_sides(planes):
@@ -100,15 +97,14 @@ def plan(problem: Problem, device: Device, tiles: product.Tiles) -> Plan:
     (staged, repacks), panels = _stage(problem), _panels(problem, device)
     first, launches, verdict_bytes = panels[0], list[Launch](), []
     for planes in panels:
-        tiling = product.tiling_of(planes, device, tiles)
-        verdicts = costs.verdicts(planes, tiling, device)
-        launches += _launches(planes, verdicts, tiling, device)
+        verdicts = costs.verdicts(planes, device, tiles)
+        launches += _launches(planes, verdicts, device, tiles)
         verdict_bytes += [verdicts.scratch_bytes] if verdicts else []
     call = Passes(tuple(launches), (*first.scratch_bytes, *sorted(verdict_bytes)[-1:]))
     chunks = first.whole.chunks
     summary = [
         f"{first.count * first.mean_terms:.0f} products of bytes",
-        str(product.tiling_of(first, device, tiles)),
+        str(product.tiling_of(first.of_bytes, device, tiles)),
         *[f"each sum in {chunks} parts"] * (chunks > 1),
         *[f"{len(panels)} panels"] * (len(panels) > 1),
     ]

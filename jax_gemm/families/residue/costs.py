@@ -31,7 +31,7 @@ def judging(planes: Planes) -> list[Work]:
     return [_pass(_source_bytes(planes), 0), _pass(0, 2 * _outputs(planes))]
 
 
-def accepted(planes: Planes, tiling: product.Tiling) -> list[Work]:
+def accepted(planes: Planes, device: Device, tiles: product.Tiles) -> list[Work]:
     """The cut, the products and the rebuilding."""
     written = sum(side.entries * side.count for side in planes.stored_sides)
     residues = _outputs(planes) * planes.count
@@ -39,7 +39,7 @@ def accepted(planes: Planes, tiling: product.Tiling) -> list[Work]:
     cutting, rebuilding = _INSTRUCTIONS[planes.is_guarded]
     return [
         _pass(_source_bytes(planes) + written, cutting * written),
-        product.work(planes, tiling),
+        product.work(planes, device, tiles),
         _pass(read + planes.problem.buffer_bytes("c"), rebuilding * residues),
     ]
 
@@ -55,20 +55,20 @@ def refused(planes: Planes, device: Device) -> list[Work]:
     return [_pass(2 * copied, 0), Work("mma", loads)]
 
 
-def of_accepted_data(planes: Planes, tiling: product.Tiling) -> list[Work]:
-    return [*judging(planes), *accepted(planes, tiling), *[_SKIPPED] * 2 * planes.is_guarded]
+def of_accepted_data(planes: Planes, device: Device, tiles: product.Tiles) -> list[Work]:
+    return [*judging(planes), *accepted(planes, device, tiles), *[_SKIPPED] * 2 * planes.is_guarded]
 
 
 def of_refused_data(planes: Planes, device: Device) -> list[Work]:
     return [*judging(planes), *[_SKIPPED] * 3, *refused(planes, device)]
 
 
-def verdicts(planes: Planes, tiling: product.Tiling, device: Device) -> guard.Verdicts | None:
+def verdicts(planes: Planes, device: Device, tiles: product.Tiles) -> guard.Verdicts | None:
     """Refused tiles are worth taking apart for as many waves as the residues would save."""
     if not planes.is_guarded:
         return None
     pace, float64 = pace_of(device, planes.problem.dtype), ieee.tiling_of(planes, device)
     plain = estimates.seconds(refused(planes, device)[-1:], pace)
-    share = 1 - estimates.seconds(accepted(planes, tiling), pace) / plain
+    share = 1 - estimates.seconds(accepted(planes, device, tiles), pace) / plain
     waves = max(0, int(share * float64.waves))
     return guard.Verdicts(float64, waves * float64.clusters)

@@ -83,6 +83,13 @@ class Planes:
         m, n = self.problem.m.size, round_up(self.problem.n.size, CHUNK_BYTES)
         return self.posed(m, n, self.count, "uint8", "uint8" if self.is_guarded else "int32")
 
+    @functools.cached_property
+    def as_costed(self) -> Problem:
+        """The same, with the terms of each plane as one long sum."""
+        (k,) = self.of_bytes.k
+        longer = k._replace(size=round_up(int(k.size * self.mean_terms), CHUNK_BYTES))
+        return dataclasses.replace(self.of_bytes, k=(longer,))
+
     def posed(self, m: int, n: int, count: int, dtype: str, out_dtype: str) -> Problem:
         """`count` products of lines in scratch, for each matrix of the result."""
         pitch, row = self.pitch, staging.line_pitch(n, ELEMENTS[out_dtype].bytes)

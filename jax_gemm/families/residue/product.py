@@ -17,6 +17,7 @@ from jax_gemm.families.wgmma_loop import loop as wgmma_loop
 from jax_gemm.families.wgmma_loop import tiling as wgmma_tiling
 from jax_gemm.model.device import Device
 from jax_gemm.model.plan import Argument, Launch, Pointers, TensorMap, Words
+from jax_gemm.model.problem import Problem
 
 Tiles = wgmma_tiling.Tiles | mma_tiling.Tiles
 Tiling = wgmma_tiling.Tiling | mma_tiling.Tiling
@@ -26,29 +27,28 @@ Tiling = wgmma_tiling.Tiling | mma_tiling.Tiling
 def ranked(planes: Planes, device: Device) -> list[Tiles]:
     """The likely fastest first. All give the same bits."""
     if device.is_hopper:
-        return list(search.ranked(planes.of_bytes, device))
-    options = mma_tiling.options(planes.of_bytes, device, in_place=False)
+        return list(search.ranked(planes.as_costed, device))
+    options = mma_tiling.options(planes.as_costed, device, in_place=False)
     return [tiles for tiles, _ in sorted(options, key=lambda option: option[1].cycles)]
 
 
 def fastest(planes: Planes, device: Device) -> Tiles:
     if device.is_hopper:
-        return search.fastest(planes.of_bytes, device)[0]
+        return search.fastest(planes.as_costed, device)[0]
     return ranked(planes, device)[0]
 
 
-def tiling_of(planes: Planes, device: Device, tiles: Tiles) -> Tiling:
+def tiling_of(of_bytes: Problem, device: Device, tiles: Tiles) -> Tiling:
     if isinstance(tiles, wgmma_tiling.Tiles):
-        return search.tiling_of(planes.of_bytes, device, tiles)
-    return mma_tiling.tiling_of(planes.of_bytes, device, tiles)
+        return search.tiling_of(of_bytes, device, tiles)
+    return mma_tiling.tiling_of(of_bytes, device, tiles)
 
 
-def work(planes: Planes, tiling: Tiling) -> Work:
+def work(planes: Planes, device: Device, tiles: Tiles) -> Work:
+    tiling = tiling_of(planes.as_costed, device, tiles)
     if isinstance(tiling, wgmma_tiling.Tiling):
-        return hopper.main_work(tiling.problem, tiling, planes.mean_terms)
-    return Work(
-        "mma", {"mma cycles": planes.mean_terms * tiling.cycles, "bytes": tiling.problem.bytes}
-    )
+        return hopper.main_work(tiling.problem, tiling)
+    return Work("mma", {"mma cycles": tiling.cycles, "bytes": tiling.problem.bytes})
 
 
 def _tensor_map(side: Side) -> TensorMap:
@@ -65,7 +65,8 @@ def _loader_words(side: Side) -> tuple[int, ...]:
     return side.lines, line, 0, plane, 0, 0
 
 
-def launch(planes: Planes, verdicts: Verdicts | None, tiling: Tiling) -> Launch:
+def launch(planes: Planes, verdicts: Verdicts | None, device: Device, tiles: Tiles) -> Launch:
+    tiling = tiling_of(planes.of_bytes, device, tiles)
     sums, sides = tiling.problem, (planes.a, planes.b)
     config: Fields = {
         **planes.config(),
