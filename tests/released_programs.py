@@ -139,6 +139,7 @@ PROGRAMS = {
     "hopper-residual": Stored(residual, "bfloat16", sides(72, 128, 24)),
     "mma-gemm": updated("float16", 72, 40, 24),
     "split-gemm": updated("float32", 72, 40, 100),
+    "residue-gemm": updated("float64", 72, 40, 100),
 }
 
 

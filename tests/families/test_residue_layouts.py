@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import (
+    HUGE_AXES,
     TRANSPOSES,
     assert_same,
     check_einsum,
@@ -15,6 +16,7 @@ from support import (
     integers,
     matmul_on,
     run_poisoned,
+    run_python,
 )
 
 import jax_gemm
@@ -172,3 +174,20 @@ def test_an_epilogue_on_both_routes():
     fused = jax_gemm.accelerate(layer, implementation=Pinned("residue", multiprocessors=2))
     assert "max" in summary(fused, a, b, bias, residual)
     assert_same(run_poisoned(fused, a, b, bias, residual), np.maximum(a @ b + bias, 0) + residual)
+
+
+@HUGE_AXES
+@pytest.mark.heavy
+def test_arrays_past_32_bit_indices():
+    """In a process that gives its memory back. The rows repeat with a prime period."""
+    code = """
+        import jax, jax.numpy as jnp, jax_gemm
+
+        for m, n, k in ((46341, 46341, 64), (2**26 + 32, 8, 32)):
+            rows = lambda: (jnp.arange(m) % 251).astype("int16")[:, None]
+            a, b = jax.jit(lambda: jnp.tile(rows(), k))(), jnp.ones((k, n), "int16")
+            c = jax_gemm.matmul(a, b, implementation="residue")
+            print(jax.jit(lambda c: (c == k * rows()).all())(c))
+            del a, c
+    """
+    assert run_python(code, XLA_PYTHON_CLIENT_ALLOCATOR="cuda_async") == "True\nTrue\n"
