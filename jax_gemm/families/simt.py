@@ -148,7 +148,7 @@ def _vector(problem: Problem, buffer: Buffer, along: Axis, widest: int) -> int:
     if along.stride(buffer) != 1 or along == ragged:
         return 1
     others = (axis.stride(buffer) for axis in problem.axes if axis != along and axis.size > 1)
-    return math.gcd(widest, along.size, *others)
+    return math.gcd(widest, along.size, problem.whole_k * (along in problem.k), *others)
 
 
 def _layout(problem: Problem, buffer: Buffer, k: Axis, tile: Tile, widest: int) -> Fields:

@@ -155,6 +155,15 @@ def test_panels_take_the_scratch_in_turn(little_memory, dtype, a_shape, b_shape)
     check_gemm("residue", a_shape, b_shape, dtype)
 
 
+def test_a_gram_product_of_integers_in_panels(little_memory):
+    a, gram = (
+        any_bits((601, 43), "int32"),
+        functools.partial(jax_gemm.gram, implementation="residue"),
+    )
+    assert "panels" in summary(gram, a)
+    assert_same(run_poisoned(gram, a), a @ a.T)
+
+
 @pytest.mark.parametrize(
     "subscripts", ["mxk,kxn->mxn", "wxzmk,wykn->xwyzmn", "xmk,xkn->mn", "mkx,knx->mnx", "mk,kn->nm"]
 )

@@ -76,6 +76,13 @@ def test_it_keeps_the_memory_rule(dtype, sizes):
     assert len(call.launches) <= 64
 
 
+@pytest.mark.parametrize("dtype", ["float64", "complex128", "int16", "int64"])
+def test_so_does_a_gram_product(dtype):
+    problem = dataclasses.replace(dense_problem(dtype, 8192, 8192, 500, 1, "b"), gram=True)
+    call = FAMILY.best_plan(problem, TARGETS["sm_90"]).call
+    assert sum(call.scratch_bytes) <= 2 * problem.bytes + 2**26
+
+
 def large(dtype, **changes):
     return dataclasses.replace(dense_problem(dtype, 2048, 2048, 2048), **changes)
 

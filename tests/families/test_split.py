@@ -372,6 +372,22 @@ def test_a_sum_of_chunks_is_scaled_and_mirrored(dtype):
     assert_same(run_poisoned(gram, a), (widened(a) @ widened(a).conj().T).astype(dtype))
 
 
+@each_dtype
+def test_the_last_chunk_of_a_lone_line_ends_where_it_does(dtype):
+    """XLA passes the slices in place, so NaN follows them. 2^127 asks for the IEEE route."""
+    k = 20_001
+    a, b = np.full((2, k + 7), np.nan, dtype)
+    a[:k], b[:k] = integers((2, k), dtype)
+    a[k - 1], b[k - 1] = 2.0**127, 0
+
+    def dot(a, b):
+        return matmul_on(in_the_most_chunks(), precision="highest")(a[None, :k], b[:k, None])
+
+    assert_same(
+        run_poisoned(dot, a, b), (widened(a[None, :k]) @ widened(b[:k, None])).astype(dtype)
+    )
+
+
 def test_the_bound_holds_on_chunks_that_differ_in_size():
     a, b = AWKWARD["graded over 2^80"](gaussian((72, 40_000)), gaussian((40_000, 136), seed=1))
     a, b = a.astype("float32"), b.astype("float32")

@@ -54,7 +54,9 @@ def panels_of(problem: Problem, device: Device) -> list[Planes]:
     panels = [Planes(whole, whole)]
     for count in range(2, _MOST_PANELS + 1):
         if _ROOM_FOR_VERDICTS * sum(panels[0].scratch_bytes) <= allowed:
-            break
+            return panels
         options = [panels, *(list(_along(whole, x, count)) for x in axes if x.size > 1)]
         panels = min(options, key=lambda each: sum(each[0].scratch_bytes))
+    if problem.gram and is_exact(problem.dtype):  # both triangles come out the same
+        return panels_of(dataclasses.replace(problem, gram=False), device)
     return panels
