@@ -37,10 +37,10 @@ def random_mixture(size: int, states: int = 8) -> np.ndarray:
     return vectors @ vectors.conj().T / np.linalg.norm(vectors) ** 2
 
 
-def evolve(rho: Any, period: Any, coherence: Any) -> Any:
+def evolve(rho: Any, period: Any, adjoint: Any, coherence: Any) -> Any:
     """Plain code, for NumPy and for JAX."""
     for _ in range(STEPS):
-        rho = coherence * (period @ rho @ period.conj().T)
+        rho = coherence * (period @ rho @ adjoint)
     return rho
 
 
@@ -61,7 +61,8 @@ def main() -> int:
     count, implementation = (11, None) if device.platform == "gpu" else (6, "native")
     spins = spins_of(count)
     coherence = np.exp(-DEPHASING * (count - spins @ spins.T) / 2)  # by the spins that differ
-    operands = random_mixture(2**count), floquet_operator(spins), coherence
+    period = floquet_operator(spins)
+    operands = random_mixture(2**count), period, period.conj().T, coherence
     on_device = jax.device_put(operands)
 
     accelerated = jax_gemm.accelerate(evolve, implementation=implementation)

@@ -157,8 +157,9 @@ def _costed(
 def _least_float64_seconds(region: Region, xla: XlaRun, device: Device) -> float:
     """XLA may beat its estimate, but not the card's published rate."""
     products = region.problem.with_promoted_operands().real_products
-    at_full_rate = 2e-12 * xla_region.products_of(region) * products / device.card.float64
-    return max(at_full_rate, _LEAST_SHARE_OF_ESTIMATE * xla.seconds)
+    at_full_rate = 2e-12 * products / device.card.float64
+    least = max(at_full_rate, _LEAST_SHARE_OF_ESTIMATE * xla.product_seconds)
+    return xla.seconds + xla_region.products_of(region) * (least - xla.product_seconds)
 
 
 def _sorting(ragged: Problem, pairs: int) -> Iterator[Work]:
