@@ -1,4 +1,4 @@
-"""Evolves the density matrix of a kicked Ising chain that dephases, in complex128.
+"""Evolves the density matrix of a kicked Ising chain, in complex128.
 
 Checks that its trace stays 1, and the final state against NumPy.
 """
@@ -15,7 +15,7 @@ import numpy as np
 import jax_gemm
 
 STEPS = 6
-KICK, COUPLING, FIELD, DEPHASING = 0.8, 0.7, 0.45, 0.02
+KICK, COUPLING, FIELD = 0.8, 0.7, 0.45
 
 
 def spins_of(count: int) -> np.ndarray:
@@ -37,10 +37,10 @@ def random_mixture(size: int, states: int = 8) -> np.ndarray:
     return vectors @ vectors.conj().T / np.linalg.norm(vectors) ** 2
 
 
-def evolve(rho: Any, period: Any, adjoint: Any, coherence: Any) -> Any:
+def evolve(rho: Any, period: Any, adjoint: Any) -> Any:
     """Plain code, for NumPy and for JAX."""
     for _ in range(STEPS):
-        rho = coherence * (period @ rho @ adjoint)
+        rho = period @ rho @ adjoint
     return rho
 
 
@@ -60,9 +60,8 @@ def main() -> int:
     # On a GPU the default takes our kernel here. On a CPU only "native" leaves XLA.
     count, implementation = (11, None) if device.platform == "gpu" else (6, "native")
     spins = spins_of(count)
-    coherence = np.exp(-DEPHASING * (count - spins @ spins.T) / 2)  # by the spins that differ
     period = floquet_operator(spins)
-    operands = random_mixture(2**count), period, period.conj().T, coherence
+    operands = random_mixture(2**count), period, period.conj().T
     on_device = jax.device_put(operands)
 
     accelerated = jax_gemm.accelerate(evolve, implementation=implementation)
@@ -76,7 +75,8 @@ def main() -> int:
     print(f"{count} spins, so {len(rho)}x{len(rho)} in complex128, on {device.device_kind}")
     print(f"the products ran on: {', '.join(ran)}")
     print(f"{STEPS} periods: jax_gemm {ours:.2f} ms, plain JAX {theirs:.2f} ms")
-    print(f"the purity fell to {np.vdot(rho, rho).real:.4f}, and the trace moved by {drift:.1e}")
+    magnetisation = rho.diagonal().real @ spins.mean(1)
+    print(f"the magnetisation is {magnetisation:.4f}, and the trace moved by {drift:.1e}")
     print(f"relative distance from NumPy's state {distance:.1e}")
     print("the answer is right" if agrees else "THE ANSWER IS WRONG")
     return 0 if agrees else 1
