@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from jax_gemm.families.parts import estimates
-from jax_gemm.families.parts.estimates import Work
+from jax_gemm.families.parts.estimates import XLA_TILE_SIDE, Work
 from jax_gemm.families.parts.pace import Pace
 from jax_gemm.model.device import Device
 from jax_gemm.model.elements import CHUNK_BYTES, HALF_FLOATS, REAL_PARTS, is_exact
@@ -23,7 +23,7 @@ def _roles(problem: Problem) -> tuple[list[Axis], ...]:
 
 def _splits(problem: Problem, batch: int, m: int, n: int, device: Device) -> int:
     """The number of parts that XLA cuts each sum into when there are too few tiles for the GPU."""
-    tiles, k = batch * ceil_div(m, 200) * ceil_div(n, 200), problem.k_size
+    tiles, k = batch * ceil_div(m, XLA_TILE_SIDE) * ceil_div(n, XLA_TILE_SIDE), problem.k_size
     is_narrow_integer = is_exact(problem.dtype) and problem.element_bytes("a") < 4
     is_short = k < (200 if is_narrow_integer else 500) * math.sqrt(tiles)
     if is_short or problem.dtype == "int32" or (batch > 4 and m * n < 200):

@@ -108,6 +108,15 @@ def test_gradient_of_a_product_with_no_rows(implementation):
     assert_same(gradient, np.zeros_like(b))
 
 
+@each_implementation_and_dtype(("complex64", "complex128"), ("split", "residue"))
+@pytest.mark.parametrize(
+    "subscripts", ["mxk,kxn->mxn", "wxzmk,wykn->xwyzmn", "xmk,xkn->mn", "mkx,knx->mnx", "mk,kn->nm"]
+)
+def test_batch_layouts_of_operands_that_are_cut(implementation, dtype, subscripts):
+    sizes = {"w": 2, "x": 3, "y": 4, "z": 5, "m": 72, "n": 136, "k": 80}
+    check_einsum(implementation, subscripts, sizes, dtype)
+
+
 @each_implementation(LONG_SUMS)
 def test_odd_row_pitch(implementation):
     check_matmul(implementation, (128, 128), (128, 1733), usual_dtype(implementation))

@@ -10,7 +10,6 @@ from support import (
     HUGE_AXES,
     TRANSPOSES,
     assert_same,
-    check_einsum,
     check_gemm,
     check_matmul,
     integers,
@@ -162,14 +161,6 @@ def test_a_gram_product_of_integers_in_panels(little_memory):
     )
     assert "panels" in summary(gram, a)
     assert_same(run_poisoned(gram, a), a @ a.T)
-
-
-@pytest.mark.parametrize(
-    "subscripts", ["mxk,kxn->mxn", "wxzmk,wykn->xwyzmn", "xmk,xkn->mn", "mkx,knx->mnx", "mk,kn->nm"]
-)
-def test_batch_layouts(subscripts):
-    sizes = {"w": 2, "x": 3, "y": 4, "z": 5, "m": 72, "n": 136, "k": 80}
-    check_einsum("residue", subscripts, sizes, "complex128")
 
 
 def test_an_epilogue_on_both_routes():

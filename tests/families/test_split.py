@@ -11,7 +11,6 @@ from awkward_data import AWKWARD, powers
 from support import (
     TRANSPOSES,
     assert_same,
-    check_einsum,
     check_gemm,
     check_matmul,
     dense_problem,
@@ -398,14 +397,6 @@ def test_the_bound_holds_on_chunks_that_differ_in_size():
     a, b = a.astype("float32"), b.astype("float32")
     product = run_poisoned(matmul_on(in_the_most_chunks(), precision="highest"), a, b)
     assert_within_the_bound(product, a, b)
-
-
-@pytest.mark.parametrize(
-    "subscripts", ["mxk,kxn->mxn", "wxzmk,wykn->xwyzmn", "xmk,xkn->mn", "mkx,knx->mnx", "mk,kn->nm"]
-)
-def test_batch_layouts(subscripts):
-    sizes = {"w": 2, "x": 3, "y": 4, "z": 5, "m": 72, "n": 136, "k": 80}
-    check_einsum("split", subscripts, sizes, "complex64")
 
 
 def test_gradients_are_as_accurate_as_the_product():

@@ -48,6 +48,7 @@ _EFFORTS = {"float64": 2.2, "complex64": 3.4, "complex128": 8, "int64": 6.4, "ui
 _INTEGER_EFFORT = 1.5
 _INSTRUCTIONS_A_COPY = 20  # XLA's loops run this many in the time that it takes to move an element
 _L2_BYTES = 32 << 20
+XLA_TILE_SIDE = 200  # roughly, of the tiles that XLA counts when it decides to split a sum
 _RAMP_PRODUCTS = 2e9  # fewer multiplications than this do not keep the GPU full
 
 

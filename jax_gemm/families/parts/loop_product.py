@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from jax_gemm.families.parts import arguments, estimates, partial_sums, reducing, widening
+from jax_gemm.families.parts import arguments, estimates, partial_sums, reducing, staging, widening
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.source import Fields
 from jax_gemm.families.parts.tile_grid import MAX_BATCH_AXES, innermost_first, result_alignment
@@ -48,9 +48,7 @@ def _epilogue_refusal(staged: Problem, repacks: Mapping[int, Repack]) -> str | N
     dtypes = [staged.dtype, *epilogue.result_dtypes, *(x.dtype for x in epilogue.operands)]
     if max(STORED[dtype].bytes for dtype in dtypes) > 4:
         return "its epilogue takes and gives at most 32 bits"
-    if staged.position("c") in repacks:
-        return "its result would be copied after the epilogue"
-    if cause := arguments.broadcast_refusal(staged):
+    if cause := staging.epilogue_refusal(staged, repacks) or arguments.broadcast_refusal(staged):
         return cause
     if epilogue.is_gated and (staged.b.position == 0 or staged.position("b") in repacks):
         return "it reads a second b only in place, and along the result's rows"

@@ -1,8 +1,9 @@
 """Brings a problem into a layout that an implementation can take, copying as little as it can."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jax_gemm.model.integers import round_up
 from jax_gemm.model.plan import Repack
@@ -55,6 +56,18 @@ def stage(
         problem.batch if problem.indexing or problem.grouping else tuple(merge_axes(problem.batch))
     )
     return dataclasses.replace(problem, batch=batch_axes, k=(merged_k,)), repacks
+
+
+@functools.lru_cache(maxsize=16)
+def with_one_summed_axis(problem: Problem) -> tuple[Problem, dict[int, Repack]]:
+    """`stage`, for kernels that take any strides."""
+    return stage(problem, lambda *_: True)
+
+
+def epilogue_refusal(staged: Problem, repacks: Mapping[int, Repack]) -> str | None:
+    if staged.epilogue and staged.position("c") in repacks:
+        return "its result would be copied after the epilogue"
+    return None
 
 
 def _oriented(problem: Problem) -> Problem:

@@ -1,30 +1,24 @@
 """float64, complex128 and wide integers on the int8 tensor cores. See docs/residues.md."""
 
-import functools
 from collections.abc import Iterable, Iterator
 
 from jax_gemm.families.family import Family
-from jax_gemm.families.parts import estimates, partial_sums, staging
+from jax_gemm.families.parts import estimates, partial_sums
 from jax_gemm.families.parts.estimates import Work
+from jax_gemm.families.parts.staging import epilogue_refusal, with_one_summed_axis
 from jax_gemm.families.residue import costs, guard, ieee, passes, product
 from jax_gemm.families.residue.panels import panels_of
 from jax_gemm.families.residue.planes import Planes
 from jax_gemm.model.device import Device, gpu_refusal
 from jax_gemm.model.elements import BYTE_TYPES, is_exact
-from jax_gemm.model.plan import Launch, Passes, Plan, Repack
+from jax_gemm.model.plan import Launch, Passes, Plan
 from jax_gemm.model.problem import Feature, Problem
 
 _MAX_EXTENT = 2**29
 
 
-@functools.lru_cache(maxsize=16)
-def _stage(problem: Problem) -> tuple[Problem, dict[int, Repack]]:
-    """The passes take any strides, but one summed axis."""
-    return staging.stage(problem, lambda *_: True)
-
-
 def _panels(problem: Problem, device: Device) -> list[Planes]:
-    return panels_of(_stage(problem)[0], device)
+    return panels_of(with_one_summed_axis(problem)[0], device)
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -33,8 +27,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
     is_wide_integer = is_exact(problem.dtype) and problem.dtype not in BYTE_TYPES
     if not is_wide_integer and problem.dtype not in ("float64", "complex128"):
         return f"it takes float64, complex128 and integers of 16 bits or more, not {problem.dtype}"
-    if problem.epilogue and problem.position("c") in _stage(problem)[1]:
-        return "its result would be copied after the epilogue"
+    if problem.epilogue and (cause := epilogue_refusal(*with_one_summed_axis(problem))):
+        return cause
     planes = _panels(problem, device)[0]
     tiles = max(planes.count * passes.rebuilt_tiles(planes), passes.cut_tiles(planes))
     if max(problem.m.size, problem.n.size, problem.k_size, tiles) > _MAX_EXTENT:
@@ -43,7 +37,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def _with_the_rest(problem: Problem, device: Device, of_panels: Iterable[Work]) -> list[Work]:
-    (staged, repacks), planes = _stage(problem), _panels(problem, device)[0]
+    (staged, repacks), planes = with_one_summed_axis(problem), _panels(problem, device)[0]
     first, *others = of_panels
     return [
         *estimates.copies(staged, repacks),
@@ -94,7 +88,7 @@ def _launches(
 
 
 def plan(problem: Problem, device: Device, tiles: product.Tiles) -> Plan:
-    (staged, repacks), panels = _stage(problem), _panels(problem, device)
+    (staged, repacks), panels = with_one_summed_axis(problem), _panels(problem, device)
     first, launches, verdict_bytes = panels[0], list[Launch](), []
     for planes in panels:
         verdicts = costs.verdicts(planes, device, tiles)

@@ -17,7 +17,7 @@ class Verdicts(NamedTuple):
     """There is one for each tile of the float64 product."""
 
     tiling: Tiling
-    most_refused: int = 0
+    most_refused: int
 
     @property
     def every_tile(self) -> int:

@@ -8,14 +8,15 @@ from typing import NamedTuple
 from jax_gemm.families import simt
 from jax_gemm.families.family import Family
 from jax_gemm.families.mma_loop.tiling import Tiles
-from jax_gemm.families.parts import arguments, copied_batch, estimates, partial_sums, staging
+from jax_gemm.families.parts import arguments, copied_batch, estimates, partial_sums
 from jax_gemm.families.parts.estimates import Work
 from jax_gemm.families.parts.pace import pace_of
+from jax_gemm.families.parts.staging import epilogue_refusal, with_one_summed_axis
 from jax_gemm.families.split import on_mma, on_wgmma, scratch
 from jax_gemm.families.split.scratch import operands_of
 from jax_gemm.model.device import Device, gpu_refusal
 from jax_gemm.model.integers import ceil_div
-from jax_gemm.model.plan import Launch, Passes, Plan, Pointer, Repack, Words
+from jax_gemm.model.plan import Launch, Passes, Plan, Pointer, Words
 from jax_gemm.model.problem import BUFFERS, Feature, Problem
 
 _MAX_EXTENT = 2**29
@@ -42,11 +43,11 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return cause
     if problem.dtype not in ("float32", "complex64"):
         return f"it takes float32 and complex64, not {problem.dtype}"
-    if problem.epilogue and problem.position("c") in _stage(problem)[1]:
-        return "its result would be copied after the epilogue"
+    if problem.epilogue and (cause := epilogue_refusal(*with_one_summed_axis(problem))):
+        return cause
     if problem.reduces and problem.dtype != "float32":
         return "it reduces only real products"
-    if problem.reduces and (cause := simt.refusal(_stage(problem)[0], device)):
+    if problem.reduces and (cause := simt.refusal(with_one_summed_axis(problem)[0], device)):
         return cause
     longest = max(problem.m.size, problem.n.size, problem.k_size)
     tiles = arguments.tile_count(problem, 8, problem.n.size if problem.reduces else 32)
@@ -61,7 +62,7 @@ def work(problem: Problem, device: Device) -> list[Work]:
 
 def _work(problem: Problem, device: Device, chunks: int) -> list[Work]:
     """The fast route's, and the slow one's too if the guard is likely to ask for it."""
-    whole, repacks = _stage(problem)
+    whole, repacks = with_one_summed_axis(problem)
     staged = partial_sums.in_chunks(whole, chunks)
     cut, product = _route_work(staged, device, slow=False)
     launches = [cut._replace(temporary_bytes=sum(scratch.scratch_bytes(staged))), product]
@@ -96,15 +97,9 @@ def _route_work(staged: Problem, device: Device, slow: bool) -> tuple[Work, Work
 
 
 @functools.lru_cache(maxsize=16)
-def _stage(problem: Problem) -> tuple[Problem, dict[int, Repack]]:
-    """The pass that cuts the operands takes any strides, but one summed axis."""
-    return staging.stage(problem, lambda *_: True)
-
-
-@functools.lru_cache(maxsize=16)
 def _chunk_counts(problem: Problem, device: Device) -> list[int]:
     """The likely fastest first: whole sums, enough chunks to fill the GPU, or to read them once."""
-    staged, depth = _stage(problem)[0], problem.k_size
+    staged, depth = with_one_summed_axis(problem)[0], problem.k_size
     if problem.reduces or problem.batch_invariant or depth < _LEAST_SHARED_SUM:
         return [1]
     rows, columns = (ceil_div(x.lines, _TILE_SIDE) for x in operands_of(staged))
@@ -118,7 +113,7 @@ def _chunk_counts(problem: Problem, device: Device) -> list[int]:
 
 
 def configurations(problem: Problem, device: Device) -> list[Widths]:
-    staged, loop = _stage(problem)[0], _loop_of(device)
+    staged, loop = with_one_summed_axis(problem)[0], _loop_of(device)
     return [
         Widths(tiles, chunks=chunks)
         for chunks in _chunk_counts(problem, device)
@@ -127,7 +122,7 @@ def configurations(problem: Problem, device: Device) -> list[Widths]:
 
 
 def plan(problem: Problem, device: Device, widths: Widths) -> Plan:
-    (whole, repacks), loop = _stage(problem), _loop_of(device)
+    (whole, repacks), loop = with_one_summed_axis(problem), _loop_of(device)
     problem = partial_sums.in_chunks(whole, widths.chunks)
     fast = loop.tiling_of(problem, device, widths.fast, slow=False)
     launches = [scratch.cut(problem, device, slow=False), loop.launch(problem, fast, slow=False)]

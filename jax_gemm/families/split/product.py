@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 from jax_gemm.families.parts import arguments, copied_batch, strips
+from jax_gemm.families.parts.estimates import XLA_TILE_SIDE
 from jax_gemm.families.parts.source import Fields
 from jax_gemm.families.parts.tile_grid import WARP_ROWS
 from jax_gemm.families.split import scratch
@@ -13,7 +14,6 @@ from jax_gemm.model.elements import ELEMENTS
 from jax_gemm.model.plan import Argument, Pointers, Words
 from jax_gemm.model.problem import Axis, Problem, operands_of_type
 
-_XLA_TILE_SIDE = 200
 _PLAIN_DEPTH = 256  # from which uncompensated sums err no more than one of XLA's
 
 
@@ -36,7 +36,7 @@ def has_few_sums(problem: Problem, device: Device) -> bool:
 
     XLA's error then falls, as sqrt(K) over their number, to that of a few roundings.
     """
-    tiles = arguments.tile_count(problem, _XLA_TILE_SIDE, _XLA_TILE_SIDE) // problem.chunks
+    tiles = arguments.tile_count(problem, XLA_TILE_SIDE, XLA_TILE_SIDE) // problem.chunks
     return 0 < problem.whole_k < _PLAIN_DEPTH * (device.multiprocessors / tiles) ** 2
 
 

@@ -15,7 +15,7 @@ from jax_gemm.model.device import Device
 from jax_gemm.model.elements import CHUNK_BYTES, ELEMENTS, REAL_PARTS
 from jax_gemm.model.integers import ceil_div, power_of_two_at_least, power_of_two_at_most, round_up
 from jax_gemm.model.plan import Kernel, Launch, Pointer, Pointers, TensorMap, Words
-from jax_gemm.model.problem import Axis, Buffer, Problem, total_size
+from jax_gemm.model.problem import Axis, Buffer, Problem
 
 LINE_BYTES = 16
 _PART_BYTES = 2
@@ -82,7 +82,7 @@ class CutOperand:
 
     @functools.cached_property
     def matrices(self) -> int:
-        return total_size(self.batch)
+        return copied_batch.matrices(self.problem, self.buffer)
 
     @property
     def _extents(self) -> tuple[int, int]:
