@@ -25,6 +25,7 @@ from jax_gemm.routing.request import Pinned
 
 pytestmark = pytest.mark.gpu
 INTEGERS = ("int16", "uint16", "int32", "uint32", "int64", "uint64")
+ON_SLOW_MEMORY = Pinned("residue", planned_for="sm_89")
 each_kind = pytest.mark.parametrize("dtype", ["float64", "complex128", "int32"])
 on_each_loop = pytest.mark.parametrize(
     "residue",
@@ -128,12 +129,39 @@ def test_shared_sums_are_refused_scaled_and_mirrored(dtype):
     assert_same(run_poisoned(gram, b.T), b.T @ b.conj())
 
 
+@pytest.mark.parametrize("transposed", TRANSPOSES)
+@pytest.mark.parametrize("kinds", ["ff", "fc", "cc"])
+def test_the_longest_chunks_that_are_read_once(kinds, transposed):
+    """Rows of unlike sizes, and a scale that changes from one chunk to the next."""
+    a_dtype, b_dtype = ({"f": "float64", "c": "complex128"}[x] for x in kinds)
+    sizes = 2.0 ** (np.arange(21)[:, None] + np.arange(32_700) // 4096)
+    a, b = integers((21, 32_700), a_dtype) * sizes, integers((32_700, 18), b_dtype, 1)
+    on_few = ON_SLOW_MEMORY._replace(multiprocessors=2)
+
+    def product(a, b):
+        a, b = (x.T if name in transposed else x for name, x in zip("ab", (a, b), strict=True))
+        return matmul_on(on_few)(a.conj(), b)
+
+    stored = [x.T.copy() if name in transposed else x for name, x in zip("ab", (a, b), strict=True)]
+    assert "read once" in summary(product, *stored)
+    assert_same(run_poisoned(product, *stored), a.conj() @ b)
+
+
 @pytest.fixture
 def little_memory(monkeypatch):
     monkeypatch.setattr(panels, "allowed_scratch_bytes", lambda touched: 0.9 * touched)
     yield
     panels.panels_of.cache_clear()
     choice._plan.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_chunks_that_are_read_once_in_panels(little_memory, dtype):
+    a, b = partly_refused(integers((19, 30_001), dtype), integers((30_001, 9), dtype, 1))
+    assert "read once, " in summary(matmul_on(ON_SLOW_MEMORY), a, b)
+    assert_same(run_poisoned(matmul_on(ON_SLOW_MEMORY), a, b), a @ b)
+    gram = functools.partial(jax_gemm.gram, implementation=ON_SLOW_MEMORY)
+    assert_same(run_poisoned(gram, b.T), b.T @ b.conj())
 
 
 @each_kind

@@ -10,6 +10,7 @@ from support import dense_problem
 from test_kernels_compile import compile_cleanly, scaled
 
 from jax_gemm.families.residue import FAMILY, moduli
+from jax_gemm.families.residue.panels import panels_of
 from jax_gemm.model.device import TARGETS
 
 
@@ -81,6 +82,17 @@ def test_so_does_a_gram_product(dtype):
     problem = dataclasses.replace(dense_problem(dtype, 8192, 8192, 500, 1, "b"), gram=True)
     call = FAMILY.best_plan(problem, TARGETS["sm_90"]).call
     assert sum(call.scratch_bytes) <= 2 * problem.bytes + 2**26
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("transposed", ["", "a", "b"])
+@pytest.mark.parametrize("side", [20, 256, 384])
+def test_a_small_result_reads_its_operands_once_where_memory_is_slow(dtype, transposed, side):
+    problem = dense_problem(dtype, side, side, 2**19 + 2, 1, transposed)
+    panels = panels_of(problem, TARGETS["sm_89"])
+    assert all(x.reads_once for x in panels)
+    read = sum(x.problem.whole_k * (x.a.lines + x.b.lines) for x in panels)
+    assert read == 2 * side * problem.k_size
 
 
 def large(dtype, **changes):

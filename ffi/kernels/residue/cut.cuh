@@ -11,24 +11,11 @@
 
 namespace jax_gemm {
 
-struct CutBuffers {
-  const void* source;
-  const int* shifts;
-  u8* planes;
-};
-
-struct CutLayout {
-  Source source;
-  i64 tiles;
-  i64 padded_depth;
-  PlaneStrides strides;
-};
-
 template <class Side>
 using Staged = StagedRows<SumOf<typename Side::Stored>, Side::kTileLines>;
 
 template <class Side>
-void cut(const CutBuffers& buffers, const CutLayout& layout, u32 tile, Staged<Side>& staged) {
+void cut(const SideBuffers& buffers, const SideLayout& layout, u32 tile, Staged<Side>& staged) {
   using Stored = typename Side::Stored;
   using Encoder = Either<Config::kIsPlain, PlainEncoder<Side>,
                          Either<Config::kIsGuarded, ResidueEncoder<Side>, ByteEncoder<Side>>>;
@@ -73,10 +60,10 @@ void cut(const CutBuffers& buffers, const CutLayout& layout, u32 tile, Staged<Si
 }
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
-    jax_gemm_residue_cut(const __grid_constant__ CutBuffers a,
-                         const __grid_constant__ CutLayout a_layout,
-                         const __grid_constant__ CutBuffers b,
-                         const __grid_constant__ CutLayout b_layout, const Verdicts* verdicts,
+    jax_gemm_residue_cut(const __grid_constant__ SideBuffers a,
+                         const __grid_constant__ SideLayout a_layout,
+                         const __grid_constant__ SideBuffers b,
+                         const __grid_constant__ SideLayout b_layout, const Verdicts* verdicts,
                          const __grid_constant__ VerdictLayout judged) {
   if constexpr (Config::kIsGuarded) {
     if (Config::kIsPlain ? verdicts->refused == 0 : judged.refuses_all(*verdicts)) return;

@@ -5,14 +5,11 @@
 // eight places as two words, and then the residue that takes out the bias.
 #pragma once
 
+#include "common/epilogue.cuh"
 #include "common/warp.cuh"
 #include "residue/lines.cuh"
 
 namespace jax_gemm {
-
-struct PlaneStrides {
-  i64 line, plane, matrix;  // in bytes
-};
 
 template <class Side, class Entry>
 double part_of(const Entry& entry, int part) {
@@ -42,7 +39,7 @@ struct ResidueEncoder {
     u64 biased[Side::kParts][4];
 #pragma unroll
     for (int part = 0; part < Side::kParts; ++part) {
-      const double scale = power_of_two(__ldg(shifts + part));
+      const double scale = power_of_two(shifts[part]);
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
         biased[part][at] = __double2ll_rn(part_of<Side>(entry(first + at), part) * scale) + kBias;

@@ -44,6 +44,25 @@ struct alignas(16) Part {
   float unit;  // the logarithm of what 1 is scaled to if it has only integers, or else -inf
 };
 
+// What a pass over an operand reads and writes. Integers have neither parts nor shifts.
+struct SideBuffers {
+  const void* source;
+  u8* planes;
+  Part* parts;
+  int* shifts;
+};
+
+struct PlaneStrides {
+  i64 line, plane, matrix;  // in bytes
+};
+
+struct SideLayout {
+  Source source;
+  i64 tiles;  // what a block takes at a time
+  i64 padded_depth;
+  PlaneStrides strides;
+};
+
 // Which tiles of the result the guard refuses. There is a number for each that it judges, the
 // refused ones first, and then a flag for each tile of the whole grid.
 struct Verdicts {

@@ -78,7 +78,8 @@ def _launches(
     if verdicts:
         yield passes.survey(planes, device)
         yield guard.judging(planes, verdicts, device)
-    yield passes.cut(planes, verdicts, device, is_plain=False)
+    if not planes.reads_once:
+        yield passes.cut(planes, verdicts, device, is_plain=False)
     yield product.launch(planes, verdicts, device, tiles)
     yield passes.rebuild(planes, verdicts, device)
     if verdicts:
@@ -100,6 +101,7 @@ def plan(problem: Problem, device: Device, tiles: product.Tiles) -> Plan:
         f"{first.count * first.mean_terms:.0f} products of bytes",
         str(product.tiling_of(first.of_bytes, device, tiles)),
         *[f"each sum in {chunks} parts"] * (chunks > 1),
+        *["operands read once"] * first.reads_once,
         *[f"{len(panels)} panels"] * (len(panels) > 1),
     ]
     call = partial_sums.of_chunks(call, staged, device, chunks)

@@ -9,6 +9,8 @@ from jax_gemm.model.device import Device
 
 # For each byte that is cut and each sum that is rebuilt: of integers, and of residues.
 _INSTRUCTIONS = (3, 3), (5.4, 9.5)
+# For each byte of lines that are surveyed as they are cut: if they lie across k, and along it.
+_HOLDING_INSTRUCTIONS = 30, 11.5
 _SKIPPED = Work("residue pass", {})  # a launch that returns at once
 
 
@@ -25,20 +27,29 @@ def _outputs(planes: Planes) -> float:
     return planes.of_bytes.outputs / planes.count / (2 if planes.problem.gram else 1)
 
 
+def _cut(planes: Planes) -> Work:
+    written = sum(side.entries * side.count for side in planes.stored_sides)
+    surveying = planes.reads_once * sum(
+        side.source_bytes * _HOLDING_INSTRUCTIONS[side.runs_along_k] for side in planes.stored_sides
+    )
+    cutting, _ = _INSTRUCTIONS[planes.is_guarded]
+    return _pass(_source_bytes(planes) + written, cutting * written + surveying)
+
+
 def judging(planes: Planes) -> list[Work]:
     if not planes.is_guarded:
         return []
-    return [_pass(_source_bytes(planes), 0), _pass(0, 2 * _outputs(planes))]
+    survey = _cut(planes) if planes.reads_once else _pass(_source_bytes(planes), 0)
+    return [survey, _pass(0, 2 * _outputs(planes))]
 
 
 def accepted(planes: Planes, device: Device, tiles: product.Tiles) -> list[Work]:
-    """The cut, the products and the rebuilding."""
-    written = sum(side.entries * side.count for side in planes.stored_sides)
+    """The cut if it is still to come, the products and the rebuilding."""
     residues = _outputs(planes) * planes.count
     read = residues * planes.of_bytes.element_bytes("c")
-    cutting, rebuilding = _INSTRUCTIONS[planes.is_guarded]
+    _, rebuilding = _INSTRUCTIONS[planes.is_guarded]
     return [
-        _pass(_source_bytes(planes) + written, cutting * written),
+        *[_cut(planes)] * (not planes.reads_once),
         product.work(planes, device, tiles),
         _pass(read + planes.problem.buffer_bytes("c"), rebuilding * residues),
     ]
@@ -60,7 +71,7 @@ def of_accepted_data(planes: Planes, device: Device, tiles: product.Tiles) -> li
 
 
 def of_refused_data(planes: Planes, device: Device) -> list[Work]:
-    return [*judging(planes), *[_SKIPPED] * 3, *refused(planes, device)]
+    return [*judging(planes), *[_SKIPPED] * (3 - planes.reads_once), *refused(planes, device)]
 
 
 def verdicts(planes: Planes, device: Device, tiles: product.Tiles) -> guard.Verdicts | None:

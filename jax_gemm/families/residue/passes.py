@@ -6,13 +6,15 @@ from jax_gemm.families.parts.source import Fields, kernel_source
 from jax_gemm.families.residue import ieee
 from jax_gemm.families.residue.guard import Verdicts, words_of
 from jax_gemm.families.residue.moduli import tables
-from jax_gemm.families.residue.planes import Planes, Side
+from jax_gemm.families.residue.planes import HELD_ENTRIES, Planes, Side
 from jax_gemm.model.device import Device
-from jax_gemm.model.integers import ceil_div
+from jax_gemm.model.integers import ceil_div, power_of_two_at_most
 from jax_gemm.model.plan import Argument, Kernel, Launch, Pointers, Words
 
-_SURVEYED_LINES = 16  # by a block, with a warp's worth of threads for each
+_SURVEY_THREADS = 512
+_POOLS_BYTES = 2 * 24 * (_SURVEY_THREADS + _SURVEY_THREADS // 32)
 _STAGED_COLUMNS = 128
+_STAGED_ROW_BYTES = 8 * 145  # of float64, as StagedRows pads it
 _CUT_THREADS = 256
 _CUT_RESIDENT_BLOCKS = 4
 _REBUILT_ROWS = 8  # by a block, with a warp for each
@@ -23,28 +25,52 @@ def _operand_source(header: str, planes: Planes, config: Fields) -> str:
     return kernel_source(header, unrounded(planes.problem), config, tables(planes.moduli))
 
 
-def survey(planes: Planes, device: Device) -> Launch:
-    def side_arguments(side: Side) -> tuple[Argument, ...]:
-        buffers = (side.source_position, side.positions.parts, side.positions.shifts)
-        return Pointers(buffers), Words(side.source_words())
+def _side_config(side: Side) -> Fields:
+    conjugated = side.planes.problem.is_conjugated(side.buffer)
+    return {**side.source_config(), "kConjugated": conjugated}
 
-    blocks = [x.matrices * ceil_div(x.lines, _SURVEYED_LINES) for x in planes.stored_sides]
+
+def _side_arguments(side: Side, tiles: int, is_plain: bool) -> tuple[Argument, ...]:
+    """As SideBuffers and SideLayout have them."""
+    layout = (*side.source_words(), tiles, side.planes.depth, *side.strides(is_plain))
+    return Pointers((side.source_position, *side.positions)), Words(layout)
+
+
+def _surveyed_lines(side: Side) -> int:
+    """By a block, with at least a warp for each."""
+    most = _SURVEY_THREADS // 32
+    if not side.planes.reads_once:
+        return most
+    return min(most, power_of_two_at_most(HELD_ENTRIES // side.parts // side.planes.depth))
+
+
+def survey(planes: Planes, device: Device) -> Launch:
+    """It makes the planes too, if the operands are read once."""
+
+    def blocks(side: Side) -> int:
+        return side.matrices * ceil_div(side.lines, _surveyed_lines(side))
+
+    held_rows = planes.reads_once * HELD_ENTRIES // _STAGED_COLUMNS
+    shared_bytes = _POOLS_BYTES + held_rows * _STAGED_ROW_BYTES
     config: Fields = {
         **planes.config(),
-        "A": planes.a.source_config(),
-        "B": planes.b.source_config(),
+        "kThreads": _SURVEY_THREADS,
+        "kHeldRows": held_rows,
+        "kSharedBytes": shared_bytes,
+        "A": {**_side_config(planes.a), "kBlockLines": _surveyed_lines(planes.a)},
+        "B": {**_side_config(planes.b), "kBlockLines": _surveyed_lines(planes.b)},
     }
     return Launch(
         Kernel(_operand_source("residue/survey.cuh", planes, config), device.architecture),
         device.compiled_for,
         (
-            *side_arguments(planes.a),
-            *side_arguments(planes.b),
-            Words((blocks[0],)),
+            *_side_arguments(planes.a, blocks(planes.a), is_plain=False),
+            *_side_arguments(planes.b, blocks(planes.b), is_plain=False),
             Pointers((planes.verdicts_position,)),
         ),
-        blocks=sum(blocks),
-        threads=32 * _SURVEYED_LINES,
+        blocks=sum(map(blocks, planes.stored_sides)),
+        threads=_SURVEY_THREADS,
+        shared_bytes=shared_bytes,
     )
 
 
@@ -66,14 +92,10 @@ def cut(planes: Planes, verdicts: Verdicts | None, device: Device, is_plain: boo
     sides = ieee.copied_sides(planes) if is_plain else planes.stored_sides
 
     def side_config(side: Side) -> Fields:
-        conjugated = planes.problem.is_conjugated(side.buffer)
-        return {**side.source_config(), "kConjugated": conjugated, "kTileLines": _tile_lines(side)}
+        return {**_side_config(side), "kTileLines": _tile_lines(side)}
 
     def side_arguments(side: Side) -> tuple[Argument, ...]:
-        buffers = (side.source_position, side.positions.shifts, side.positions.planes)
-        tiles = _tiles(side) * (side in sides)
-        layout = (*side.source_words(), tiles, planes.depth, *side.strides(is_plain))
-        return Pointers(buffers), Words(layout)
+        return _side_arguments(side, _tiles(side) * (side in sides), is_plain)
 
     config: Fields = {
         **planes.config(),

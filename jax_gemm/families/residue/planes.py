@@ -14,6 +14,8 @@ from jax_gemm.model.problem import UNIT_AXIS, Axis, Buffer, Problem, operands_of
 _PART_BYTES = 32
 _SHIFT_BYTES = 4
 _FLOAT64_BYTES = 8
+_SECTOR_BYTES = 32
+HELD_ENTRIES = 8192  # the float64 that a block can keep in shared memory, on any card
 
 
 class SidePositions(NamedTuple):
@@ -31,6 +33,7 @@ class Planes:
     whole: Problem
     problem: Problem  # the panel
     origin: Axis = UNIT_AXIS  # whose strides are the panel's offsets
+    reads_once: bool = False  # the survey makes the planes too, even if the guard then refuses
 
     @property
     def is_guarded(self) -> bool:
@@ -72,6 +75,12 @@ class Planes:
     def depth(self) -> int:
         """With the zeros that pad each line."""
         return round_up(self.problem.k_size, CHUNK_BYTES)
+
+    @property
+    def longest_held(self) -> int:
+        """Of lines that a block can keep. It needs enough of them to read whole sectors."""
+        across = _SECTOR_BYTES // _FLOAT64_BYTES
+        return HELD_ENTRIES // max(x.parts if x.runs_along_k else across for x in self.stored_sides)
 
     @property
     def pitch(self) -> int:
@@ -161,6 +170,10 @@ class Side:
         return self.parts * len(planes.moduli.each) if planes.is_guarded else self._element_bytes
 
     @property
+    def runs_along_k(self) -> bool:
+        return estimates.runs_along_k(self.planes.problem, self.buffer)
+
+    @property
     def lines(self) -> int:
         return self.planes.problem.outer(self.buffer).size
 
@@ -216,5 +229,5 @@ class Side:
         return {
             "Stored": ELEMENTS[problem.dtype_of(self.buffer)].kernel_type,
             "kParts": self.parts,
-            "kKMajor": estimates.runs_along_k(problem, self.buffer),
+            "kKMajor": self.runs_along_k,
         }
