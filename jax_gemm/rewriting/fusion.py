@@ -12,7 +12,7 @@ from jax_gemm.ops.product_primitive import product_p
 from jax_gemm.ops.ragged_primitive import ragged_p
 from jax_gemm.rewriting.fused_shortcut import Fused, factors_of, groups_rows, stack_axes
 from jax_gemm.rewriting.graph import Eqn, Graph, free_variables, variables
-from jax_gemm.rewriting.pairing import Pair, SharedStack, pair_in, stack_shared_by
+from jax_gemm.rewriting.pairing import Pair, SharedStack, cut_before_steps, pair_in, stack_shared_by
 from jax_gemm.rewriting.ragged import reroute_ragged
 from jax_gemm.rewriting.tail import Tail
 from jax_gemm.rewriting.translation import TooDeepError, Translation
@@ -46,8 +46,9 @@ def fuse(graph: Graph, request: Request, gates: bool = True, stores_fp8: bool = 
             if _is_widened(graph, gate.invars[1]):  # which takes too many steps for a prologue
                 graph.hoist(gate.invars[1], eqn)
         heads = [*(_Head([eqn, gate]) for gate in siblings), _Head([eqn])]
-        if gates and factors and groups_rows(factors) and (pair := pair_in(graph, var)):
-            heads.insert(0, _Head([eqn], pair))
+        if gates and factors and groups_rows(factors):
+            cut_before_steps(graph, eqn)
+            heads = [_Head([eqn], pair), *heads] if (pair := pair_in(graph, var)) else heads
         any(
             _try(graph, request, head, Tail(graph, eqn, head.sources, most, stores_fp8))
             for head in heads

@@ -3,10 +3,16 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import lax
+from jax.extend import core
 
+from jax_gemm import _compat
 from jax_gemm.model.problem import Pairing
-from jax_gemm.rewriting.graph import Eqn, Graph
+from jax_gemm.rewriting.graph import Eqn, Graph, variables
 from jax_gemm.rewriting.patterns import aval_of
+from jax_gemm.rewriting.translation import is_translatable
+
+_STEPS = ("convert_element_type", "add", "sub", "mul", "div", "max", "min")
 
 
 class Pair(NamedTuple):
@@ -36,6 +42,59 @@ def pair_in(graph: Graph, matrix: Any) -> Pair | None:
     found.sort(key=lambda x: x[1][0])
     pairing = _pairing([columns for _, columns in found], width)
     return pairing and Pair(pairing, cuts, [var for var, _ in found])
+
+
+def cut_before_steps(graph: Graph, product: Eqn) -> None:
+    """If a cast, a scale or the like comes before a product is cut, has each half take that."""
+    steps, matrix = list[Eqn](), product.outvars[0]
+    while (step := graph.only_user(matrix)) and _works_on_each_column(step, matrix):
+        steps.append(step)
+        matrix = step.outvars[0]
+    if not steps or (pair := pair_in(graph, matrix)) is None:
+        return
+    for atom in (
+        x for step in steps for x in step.invars if graph.producer(x) not in (product, *steps)
+    ):
+        graph.hoist(atom, product)  # an epilogue's operands must be ready
+    last = steps[-1]
+    for number, old in enumerate(pair.halves):
+        eqns = _on_one_half(steps, pair.pairing, number)
+        for eqn in eqns:
+            graph.add_after(eqn, last)
+            last = eqn
+        graph.redirect(old, last.outvars[0], lambda _: True)
+    graph.prune(pair.halves)
+
+
+def _works_on_each_column(eqn: Eqn, matrix: Any) -> bool:
+    """With no other operand as large: XLA would have to store its halves, which costs more."""
+    if eqn.primitive.name not in _STEPS or not is_translatable(eqn):
+        return False
+    own, others = aval_of(matrix), [aval_of(x) for x in eqn.invars if x is not matrix]
+    is_alike = aval_of(eqn.outvars[0]).shape == own.shape and not _compat.has_split([own, *others])
+    return is_alike and all(x.size < own.size for x in others)
+
+
+def _on_one_half(steps: list[Eqn], pairing: Pairing, number: int) -> list[Eqn]:
+    """The steps again, each after the cuts of its operands."""
+    width = aval_of(steps[0].outvars[0]).shape[1]
+    start = number * (width // 2 if pairing == "halves" else 1)
+    end, stride = (start + width // 2, 1) if pairing == "halves" else (width, 2)
+    eqns, halves = list[Eqn](), dict[Any, Any]()
+
+    def new_half(var: Any) -> Any:
+        halves[var] = core.Var(var.aval.update(shape=(var.aval.shape[0], width // 2)))
+        return halves[var]
+
+    for step in steps:
+        for var in variables(step.invars):
+            if var not in halves and var.aval.shape[1:] == (width,):
+                bounds = {"start_indices": (0, start), "limit_indices": (var.aval.shape[0], end)}
+                cut = step.replace(primitive=lax.slice_p, params={**bounds, "strides": (1, stride)})
+                eqns.append(cut.replace(invars=[var], outvars=[new_half(var)]))
+        invars = [halves.get(x, x) if isinstance(x, core.Var) else x for x in step.invars]
+        eqns.append(step.replace(invars=invars, outvars=[new_half(step.outvars[0])]))
+    return eqns
 
 
 class SharedStack(NamedTuple):
