@@ -224,16 +224,15 @@ def test_on_a_mesh(kind):
         assert_near(jax.jit(both)(chosen, *placed), expected, "float32")
 
 
-@pytest.mark.parametrize(("card", "count"), [("sm_80", 2), ("sm_90", 4)])
-def test_a_training_batch_gathers_in_its_kernels(target, card, count):
-    """On the mma loop, a copy costs less than gathering the rows of a sum."""
+@pytest.mark.parametrize("card", ["sm_80", "sm_89", "sm_90"])
+def test_a_training_batch_gathers_in_its_kernels(target, card):
     target(card)
     shapes = (16384, 2048), (64, 2048, 1536), (64, 768, 2048), (16384, 8)
     operands = spec("int32", 16384, 8), *(spec("bfloat16", *x) for x in shapes)
     step = jax.grad(
         lambda experts, *x: layer_of(experts)(*x).sum(dtype="float32") ** 2, range(1, 5)
     )
-    assert count_in(GATHERS, step, *operands) == count and count_in(GATED, step, *operands) == 1
+    assert count_in(GATHERS, step, *operands) == 4 and count_in(GATED, step, *operands) == 1
 
 
 def test_decoding_reads_the_codes(target):

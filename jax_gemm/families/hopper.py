@@ -17,7 +17,7 @@ from jax_gemm.families.wgmma_loop.widening_tiling import WideningTiling
 from jax_gemm.model.device import Device
 from jax_gemm.model.elements import BYTE_TYPES, HALF_FLOATS
 from jax_gemm.model.plan import Argument, Launch, Plan, Pointer, TensorMap, Words
-from jax_gemm.model.problem import BUFFERS, Problem
+from jax_gemm.model.problem import BUFFERS, Buffer, Problem
 
 _FP8_RESULT_DOUBT = 1.25  # such an epilogue was timed to hide less well than its steps say
 _MANY_REDUCERS_DOUBT = 1.3
@@ -35,8 +35,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return f"it takes 16-bit floats, 8-bit integers and bools, not {problem.dtype}"
     if problem.sums_groups and (problem.dtype not in HALF_FLOATS or problem.k_size < 2 * BOX_SIDE):
         return f"it sums ragged groups of 16-bit floats, with at least {2 * BOX_SIDE} rows in all"
-    if problem.gather and (problem.has_narrow_operand or problem.dtype not in HALF_FLOATS):
-        return "it gathers rows only for a product of 16-bit floats"  # the copy engine rounds TF32
+    if problem.gather and (problem.multiplies_codes or problem.dtype in BYTE_TYPES):
+        return "it gathers only rows of floats"
     staged, repacks = layout.stage(problem)
     has_one_type = len(set(problem.result_dtypes)) == 1
     if not (has_one_type or problem.widens_codes or layout.has_aligned_result(staged)):
@@ -114,6 +114,15 @@ def main_work(staged: Problem, tiling: Tiling) -> Work:
     return Work("hopper", loads, doubt=_FP8_RESULT_DOUBT if staged.stores_fp8 else 1)
 
 
+def _rounding(problem: Problem) -> list[Work]:
+    """wgmma truncates float32, and only the copy engine rounds it. XLA does so for a gather."""
+    if problem.gather is None or problem.dtype != "float32":
+        return []
+    elements = problem.gather.source_rows * problem.k_size
+    size = elements * problem.element_bytes("a")
+    return [estimates.elementwise(elements, 2 * size)._replace(temporary_bytes=size)]
+
+
 def work(problem: Problem, device: Device) -> list[Work]:
     staged, repacks = layout.stage(problem)
     tiling = _best_tiling(problem, device)
@@ -123,6 +132,7 @@ def work(problem: Problem, device: Device) -> list[Work]:
         launches = [x._replace(beside_xla=0 if at else beside_xla) for at, x in enumerate(launches)]
     return [
         *loop_product.copies(staged, repacks),
+        *_rounding(problem),
         *launches,
         *loop_product.epilogue_traffic(problem),
     ]
@@ -140,7 +150,8 @@ def plan(problem: Problem, device: Device, tiles: Tiles) -> Plan:
     problem, repacks = layout.stage(problem)
     tiling = tiling_of(problem, device, tiles)
     call = loop_product.call(problem, device, tiling.splits, functools.partial(launch, tiling))
-    return Plan(call, str(tiling), repacks, hermitian=True, slots=tiling.slots)
+    rounded = problem.position("a") if _rounding(problem) else None
+    return Plan(call, str(tiling), repacks, hermitian=True, slots=tiling.slots, rounded=rounded)
 
 
 def launch(tiling: Tiling, target: int) -> Launch:
@@ -157,7 +168,7 @@ def launch(tiling: Tiling, target: int) -> Launch:
         **(loop_product.staged_store_config(problem) if is_staged else {}),
         "kEvenColumns": problem.n.size % 2 == 0,
     }
-    factor_maps = list(narrow.factor_maps(problem, tiling.width, tiling.depth))
+    factor_maps = list(narrow.factor_maps(problem.with_whole_b(), tiling.b_columns, tiling.depth))
     counts = {
         "RESULT_MAPS": len(result_maps),
         "FACTOR_MAPS": len(factor_maps),
@@ -182,15 +193,19 @@ def launch(tiling: Tiling, target: int) -> Launch:
 
 
 def _operand_maps(tiling: Tiling) -> list[TensorMap]:
-    problem = tiling.problem
-    if problem.widens_codes:
-        return narrow.widened_maps(problem, tiling.tile_m, tiling.width, tiling.depth)
-    operand_map = layout.window_map if problem.sums_groups else layout.tensor_map
-    if problem.pairing:
-        problem = dataclasses.replace(problem, n=problem.n._replace(size=2 * problem.n.size))
+    problem = tiling.problem.with_whole_b()
+
+    def of(buffer: Buffer) -> TensorMap:
+        if not problem.widens_codes:
+            operand_map = layout.window_map if problem.sums_groups else layout.tensor_map
+            return operand_map(problem, buffer, BOX_SIDE)
+        if buffer == "a":
+            return layout.tensor_map(problem, buffer, tiling.tile_m)
+        return narrow.map_of_codes(problem, tiling.b_columns, tiling.depth)
+
     # A gathered operand has no map, so the other's fills its place.
-    mapped = [x for x in BUFFERS[:2] if not problem.gathers(x)]
-    return [operand_map(problem, buffer, BOX_SIDE) for buffer in (mapped[0], mapped[-1])]
+    mapped = [of(x) for x in BUFFERS[:2] if not problem.gathers(x)]
+    return [mapped[0], mapped[-1]]
 
 
 def _gather_arguments(problem: Problem) -> tuple[Argument, ...]:

@@ -7,7 +7,6 @@ from jax_gemm.families.family import Family
 from jax_gemm.families.mma_loop import layout, loop
 from jax_gemm.families.mma_loop.tiling import (
     DEPTHS,
-    WARP_COLUMNS,
     Tiles,
     Tiling,
     options,
@@ -22,8 +21,7 @@ from jax_gemm.model.elements import BYTE_TYPES, HALF_FLOATS
 from jax_gemm.model.plan import Launch, Plan, Pointers, Words
 from jax_gemm.model.problem import Feature, Problem
 
-_GATHERED_SUM_SLOWDOWN = 1.33  # timed: each K block has indices of its own
-_PAIRED_COLUMNS = WARP_COLUMNS // 2  # of each product, in a warp
+_GATHERED_SUM_SLOWDOWN = 1.11  # timed: each K block has indices of its own
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -31,8 +29,6 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return cause
     if problem.has_narrow_operand and (cause := _narrow_refusal(problem)):
         return cause
-    if problem.pairing == "interleaved" and (problem.n.b != 1 or problem.n.size % _PAIRED_COLUMNS):
-        return f"it takes interleaved products only in whole, contiguous {_PAIRED_COLUMNS} columns"
     return _layout_refusal(problem, in_place=True)
 
 
@@ -127,7 +123,7 @@ def _launch(tiling: Tiling, target: int) -> Launch:
 
 def _factor_arguments(problem: Problem) -> tuple[Pointers, Words]:
     of_b, of_gate = (
-        (*x, None, None)[:2] for x in (problem.signature.b_factors, problem.signature.gate_factors)
+        (*x, None, None)[:2] for x in (problem.signature.b_factors, arguments.gate_factors(problem))
     )
     return Pointers((*of_b, *of_gate)), Words(layout.factor_words(problem))
 

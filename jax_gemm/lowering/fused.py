@@ -12,7 +12,6 @@ from jax_gemm.lowering import native, reducers
 from jax_gemm.lowering.arithmetic import kind_rank
 from jax_gemm.lowering.host_epilogue import evaluate
 from jax_gemm.lowering.indexed_rows import unpermuted
-from jax_gemm.lowering.narrow import parts_behind
 from jax_gemm.lowering.native import Native
 from jax_gemm.lowering.product import dense_native
 from jax_gemm.lowering.ragged import ragged_native
@@ -53,10 +52,12 @@ def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue)
     is_free = factors.request.name not in FAMILIES and max(site.neighbours.fates) < Fate.STORED
     if factors.permutes and is_free:
         raise DeclinedError
-    if factors.pairing and not device.is_gpu:  # `host` makes the two as one product
-        avals = (*avals[:2], avals[2].update(shape=(factors.shape[0], 2 * factors.shape[1])))
+    whole = avals  # of the product by all of b
+    if factors.pairing:
+        whole = (*avals[:2], avals[2].update(shape=(factors.shape[0], 2 * factors.shape[1])))
+    avals = avals if device.is_gpu else whole  # `host` makes the two as one product
 
-    def as_native(b: Any) -> Native:
+    def as_native(b: Any, avals: Sequence[Any] = avals) -> Native:
         if is_ragged:
             return ragged_native(avals, (values[0], b), arithmetic)
         return dense_native(avals, (values[0], b), factors._asdict(), arithmetic)
@@ -64,9 +65,7 @@ def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue)
     has_gate = epilogue.is_gated and not factors.pairing
     product, *gates = map(as_native, [values[1], *values[own : own + has_gate]])
     views = [*product.views, *(gate.views[1] for gate in gates)]
-    if factors.pairing and any(parts_behind(view.source)[0] for view in views):
-        raise DeclinedError  # only the whole product can read the codes
-    stored = native.stored_operands(product, arithmetic)
+    stored = native.stored_operands(as_native(values[1], whole), arithmetic)
     for gate in gates:  # it is read as b is
         b, second = stored.pop(1, None), native.stored_operands(gate, arithmetic).get(1)
         if b and second and b.narrow == second.narrow:

@@ -67,9 +67,9 @@ def marked_operand(
     found: list[Marked] = []
     for buffer, view, is_plain in zip(sides, views, are_plain, strict=False):
         if is_plain and (parts := marked_parts(view.source, _NAME)):
-            gather, avals = Gather(buffer, len(parts) > 2), list(map(aval_behind, parts))
-            if all(avals) and (can_scale or not gather.is_scaled):
-                found.append(Marked(gather, parts, avals))
+            is_scaled, avals = len(parts) > 2, list(map(aval_behind, parts))
+            if all(avals) and (can_scale or not is_scaled):
+                found.append(Marked(Gather(buffer, is_scaled, avals[0].shape[0]), parts, avals))
     return max(found, key=lambda x: x.avals[0].shape[1], default=None)
 
 

@@ -157,3 +157,4 @@ class Plan:
     repacks: Mapping[int, Repack] = dataclasses.field(default_factory=dict)  # by position
     hermitian: bool = False  # the result of a Gram product is exactly so as it stands
     slots: int = 0  # if rows are reduced, the states that each reducer leaves for one
+    rounded: int | None = None  # the position of a float32 operand that XLA first rounds to TF32

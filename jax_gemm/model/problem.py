@@ -92,6 +92,7 @@ class Gather(NamedTuple):
 
     buffer: Buffer
     is_scaled: bool = False  # each row is then multiplied by a float32 of its own
+    source_rows: int = 0
 
 
 # How a gated product finds its two b's among the columns of one array, if it does.
@@ -297,6 +298,16 @@ class Problem:
     @property
     def pairing(self) -> Pairing | None:
         return self.grouping.pairing if self.grouping else None
+
+    def with_whole_b(self) -> Self:
+        """With the columns of both products, if they share a b."""
+        doubled = self.n._replace(size=2 * self.n.size)
+        return dataclasses.replace(self, n=doubled) if self.pairing else self
+
+    @property
+    def spread(self) -> int:
+        """The neighbouring columns of b that give one of the result."""
+        return 2 if self.pairing == "interleaved" else 1
 
     def with_grouping(self, **changes: Any) -> Self:
         assert self.grouping is not None

@@ -36,6 +36,8 @@ def run_plan(
         _as_bytes(_repacked(operand, repacks[position]) if position in repacks else operand)
         for position, operand in enumerate(operands)
     ]
+    if (at := plan.rounded) is not None:
+        operands[at] = lax.reduce_precision(operands[at], exponent_bits=8, mantissa_bits=10)
     # cuBLAS reads its addend from the result's buffer and nowhere else.
     in_place |= isinstance(plan.call, BlasSteps)
     aliases = {addend: 0} if addend is not None and in_place else {}

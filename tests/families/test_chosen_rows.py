@@ -3,6 +3,8 @@
 All are held to NumPy exactly. The turns take each kernel through tilings of every kind.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +12,13 @@ import pytest
 from accelerate_support import details, native
 from expert_support import GATED, GATHERS, PERMUTES
 from jax import lax
+from narrow_support import codes_read, exact_quantized, unrounded
 from ragged_support import SUM_OVER_ROWS, row_loop, sum_loop
 from support import (
     MARKS,
     assert_same,
     each_implementation,
+    gaussian,
     in_turn,
     integers,
     run_poisoned,
@@ -25,6 +29,7 @@ from support import (
 import jax_gemm
 
 LOOPS = ("host", "hopper", "mma")
+CODES = "reads the "
 # A short first group, an idle one, a whole tile, and 20 rows in none.
 SIZES, ROWS, TOKENS = np.array([21, 0, 256, 1, 333, 69], "int32"), 700, 90
 INDEX = np.random.default_rng(0).integers(TOKENS, size=ROWS, dtype="int32")
@@ -47,8 +52,8 @@ def run(name, turn, words, function, *operands):
     return run_poisoned(ours, *operands)
 
 
-def dtype_in(name, turn):
-    return jnp.dtype(("bfloat16", "float16", "float32")[turn % (3 if name == "mma" else 2)])
+def dtype_in(turn, has_float32=True):
+    return jnp.dtype(("bfloat16", "float16", "float32")[turn % (2 + has_float32)])
 
 
 def stack(columns, depth, dtype, is_transposed):
@@ -60,7 +65,7 @@ def stack(columns, depth, dtype, is_transposed):
 @each_turn(10)
 def test_gathered_rows(name, turn):
     dtype, depth, columns = (
-        dtype_in(name, turn),
+        dtype_in(turn),
         (456, 8, 64, 200)[turn % 4],
         (264, 75)[turn % 5 == 4],
     )
@@ -76,7 +81,7 @@ def test_gathered_rows(name, turn):
 @pytest.mark.parametrize("side", (0, 1))
 @each_turn(6)
 def test_gathered_rows_in_a_sum_over_each_group(name, turn, side):
-    dtype = dtype_in(name, turn)
+    dtype = dtype_in(turn, has_float32=name == "mma")
     x, other = integers((TOKENS, 328), dtype), sparse((ROWS, 136), dtype, 1)
 
     def product(x, other, index):
@@ -122,25 +127,134 @@ def test_rows_stored_through_a_permutation(name, turn):
     assert_same(actual, rows[order].astype(out))
 
 
-@pytest.mark.parametrize("pairing", ("halves", "interleaved"))
-@each_turn(5)
-def test_two_products_from_one_b(name, turn, pairing):
-    dtype, is_halved = dtype_in(name, turn), pairing == "halves"
-    is_transposed = turn % 2 and (is_halved or name != "mma")
-    hidden = 200 if is_halved or name != "mma" else 224
-    x, (w, turned) = integers((TOKENS, 72), dtype), stack(2 * hidden, 72, dtype, is_transposed)
+def difference(pairing, sums):
+    half = sums.shape[1] // 2
+    if pairing == "halves":
+        return 2 * sums[:, :half] - sums[:, half:]
+    return 2 * sums[:, ::2] - sums[:, 1::2]
 
-    def joined(sums):
-        gate, up = (
-            (sums[:, :hidden], sums[:, hidden:]) if is_halved else (sums[:, ::2], sums[:, 1::2])
-        )
-        return 2 * gate - up
+
+each_pairing = pytest.mark.parametrize("pairing", ("halves", "interleaved"))
+
+
+@each_pairing
+@each_turn(6)
+def test_two_products_from_one_b(name, turn, pairing):
+    dtype, joined = dtype_in(turn), functools.partial(difference, pairing)
+    is_transposed = turn % 2 or (name, dtype) == ("hopper", "float32")  # as wgmma takes TF32
+    x, (w, turned) = integers((TOKENS, 72), dtype), stack(400, 72, dtype, is_transposed)
 
     def product(x, w, index):
         return joined(lax.ragged_dot(x[index], turned(w), SIZES))
 
     actual = run(name, turn, [GATHERS, GATED], product, x, w, INDEX)
     assert_same(actual, joined(row_loop(x[INDEX], turned(w), SIZES)).astype(dtype))
+
+
+@each_pairing
+@each_turn(2)
+def test_a_bias_and_a_cast_before_the_cut(name, turn, pairing):
+    x, w = integers((TOKENS, 72), "bfloat16"), sparse((len(SIZES), 72, 400), "bfloat16", 1)
+    bias, scales = integers((400,), "float32", 2), integers((ROWS,), "float32", 3)
+
+    def product(x, w, bias, scales, index):
+        sums = lax.ragged_dot(x[index], w, SIZES, preferred_element_type="float32")
+        return difference(pairing, ((sums + bias) * scales[index, None]).astype("float16"))
+
+    actual = run(name, turn, [GATHERS, GATED], product, x, w, bias, scales, INDEX)
+    expected = difference(pairing, (row_loop(x[INDEX], w, SIZES) + bias) * scales[INDEX, None])
+    assert_same(actual, expected.astype("float16"))
+
+
+# The codes, their blocks along k and along the columns, and any zero points.
+QUANTISED = (
+    ("int8", (0, 1), None),
+    ("int4", (32, 1), "int4"),
+    ("float8_e4m3fn", (1, 32), None),
+    ("uint4", (64, 32), None),
+    ("int8", (1, 0), "int8"),
+    ("float4_e2m1fn", (16, 1), None),
+)
+
+
+def quantised_stack(columns, depth, turn, dtype):
+    """As `stack` gives them, and then the matrices' values."""
+    codes, block, zero_dtype = QUANTISED[turn % len(QUANTISED)]
+    order = -1 if turn % 4 > 1 else 1
+    shape, block = (len(SIZES), *(depth, columns)[::order]), (1, *block[::order])
+    w = exact_quantized(shape, codes, block, dtype.name, zero_dtype)
+    values = unrounded(w)
+    return w, lambda x: x.mT if order < 0 else x, values.mT if order < 0 else values
+
+
+@pytest.mark.parametrize("after", ("nothing", "a permutation", "halves", "interleaved"))
+@pytest.mark.parametrize("turn", range(8))
+@each_implementation(LOOPS[1:])
+def test_gathered_rows_by_codes(implementation, turn, after):
+    dtype = jnp.dtype(("bfloat16", "float32", "bfloat16", "float16", "bfloat16")[turn % 5])
+    x, (w, turned, values) = sparse((TOKENS, 384), dtype), quantised_stack(448, 384, turn, dtype)
+
+    def last(sums, order):
+        if after in ("halves", "interleaved"):
+            return difference(after, sums)
+        return sums if after == "nothing" else sums[order]
+
+    def product(x, w, index, keys):
+        matrices = turned(w.dequantize())
+        sums = lax.ragged_dot(x[index], matrices, SIZES, preferred_element_type="float32")
+        return last(sums, jnp.argsort(keys))
+
+    words = [GATHERS, CODES, {"nothing": "", "a permutation": PERMUTES}.get(after, GATED)]
+    actual = run(implementation, turn, words, product, x, w, INDEX, KEYS)
+    expected = last(row_loop(x[INDEX], values, SIZES), np.argsort(KEYS, kind="stable"))
+    assert_same(actual, expected.astype("float32"))
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu
+@each_pairing
+@pytest.mark.parametrize(("half", "block"), [(192, 64), (96, 64), (208, 1)])
+def test_two_products_of_codes_from_one_b(pairing, half, block):
+    x = exact_quantized((ROWS, 256), "int8", (1, 128), "float32")
+    w = exact_quantized((len(SIZES), 2 * half, 256), "int8", (1, block, 128), "float32", seed=1)
+
+    def product(x, w):
+        return difference(pairing, lax.ragged_dot(x.dequantize(), w.dequantize().mT, SIZES))
+
+    ours = native(product, "hopper")
+    assert GATED in details(ours, x, w)[0] and codes_read(ours, x, w) == [2]
+    expected = difference(pairing, row_loop(unrounded(x), unrounded(w).mT, SIZES))
+    assert_same(run_poisoned(ours, x, w), expected.astype("float32"))
+
+
+@each_implementation(LOOPS[1:])
+def test_gathered_float32_is_rounded_as_stored_rows_are(implementation):
+    x, w = gaussian((TOKENS, 200), "float32"), gaussian((len(SIZES), 200, 72), "float32", 1)
+    x = (x.view("int32") | 1).view("float32")  # no ties, which the two may break otherwise
+    stored = native(lambda rows, w: lax.ragged_dot(rows, w, SIZES), implementation)
+
+    def product(x, w, index):
+        return lax.ragged_dot(x[index], w, SIZES)
+
+    actual = run(implementation, 0, [GATHERS], product, x, w, INDEX)
+    assert_same(actual, run_poisoned(stored, x[INDEX], w))
+
+
+@each_implementation(LOOPS[1:])
+@pytest.mark.parametrize("side", (0, 1))
+def test_a_group_with_many_blocks_of_gathered_rows(implementation, side):
+    """Their indices are loaded for several blocks at a time."""
+    sizes, index = np.array([3, 4300, 1030], "int32"), np.tile(INDEX, 8) // 2 + np.arange(5600) % 41
+    x, other = integers((TOKENS, 264), "bfloat16"), sparse((len(index), 136), "bfloat16", 1)
+
+    def product(x, other, index):
+        operands = (x[index], other)[:: 1 - 2 * side]
+        options = {"preferred_element_type": "float32"}
+        return lax.ragged_dot_general(*operands, sizes, SUM_OVER_ROWS, **options)
+
+    expected = sum_loop(*(x[index], other)[:: 1 - 2 * side], sizes, len(sizes))
+    actual = run(implementation, side, [GATHERS], product, x, other, index.astype("int32"))
+    assert_same(actual, expected.astype("float32"))
 
 
 @each_implementation(LOOPS)

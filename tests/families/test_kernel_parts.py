@@ -54,6 +54,22 @@ def ragged(a, b, **options):
     return with_gradients(lambda a, b: jax_gemm.ragged_dot(a, b, sizes, **options), a, b)
 
 
+def gathered(a, b, **options):
+    """With gate and up in one weight, and a permutation after them."""
+
+    def layer(a, b):
+        index = np.arange(230) * 7 % len(a)
+        sums = jax.lax.ragged_dot(a[index], b, np.int32([70, 0, 150]))
+        return (sums[:, ::2] - 2 * sums[:, 1::2])[jnp.argsort(index)]
+
+    training = jax_gemm.accelerate(functools.partial(with_gradients, layer), **options)
+    return training(jnp.sign(a), jnp.sign(b))
+
+
+def chain(a, b, **options):
+    return jax_gemm.accelerate(lambda a, b: a @ b @ a.mT + b, **options)(a, b)
+
+
 def gated(a, b, c, **options):
     return jax_gemm.accelerate(lambda: jnp.maximum(a @ b, 0) * jnp.sign(a @ c), **options)()
 
@@ -105,6 +121,7 @@ PARTS = [
     ("tiny", batch_innermost, "float32", [(3, 4, 301), (4, 5, 301)], ""),
     ("tiny", gemm, "float64", [*square(5, 5, 5, 301), (301, 5, 5)], ""),
     ("tiny", indexed, "float32", square(8, 8, 8, 3), ""),
+    ("tiny", chain, "float32", square(6, 6, 6, 5001), "chain"),
     ("skinny", plain, "complex64", square(4, 3001, 4), ""),
     ("skinny", transposed, "float32", [(40_001, 3), (3, 40_001)], "each sum in"),
     ("skinny", plain, "int8", square(5, 70, 20_000), "each sum in"),
@@ -131,6 +148,7 @@ PARTS = [
     ("hopper", gemm, "float16", [*square(200, 264, 72), (200, 264)], ""),
     ("hopper", gated, "bfloat16", [*square(200, 256, 72), (72, 256)], "a second product"),
     ("hopper", ragged, "bfloat16", [(230, 72), (3, 72, 136)], ""),
+    ("hopper", gathered, "float16", [(90, 72), (3, 72, 144)], "gathers the rows"),
     ("hopper", indexed, "bfloat16", square(72, 72, 136, 3), ""),
     ("hopper", int4_weights, "bfloat16", square(70, 200, 448), "as int4"),
     ("hopper", fp8_blocks, "bfloat16", [(1152, 200), (1152, 136)], "as float8_e4m3fn"),
@@ -145,6 +163,7 @@ PARTS = [
     ("mma", gemm, "float16", [*square(200, 264, 72), (200, 264)], ""),
     ("mma", gated, "bfloat16", [*square(200, 256, 72), (72, 256)], "a second product"),
     ("mma", ragged, "bfloat16", [(230, 72), (3, 72, 136)], ""),
+    ("mma", gathered, "float16", [(90, 72), (3, 72, 144)], "gathers the rows"),
     ("mma", indexed, "bfloat16", square(72, 72, 136, 3), ""),
     ("mma", int4_weights, "float16", square(20, 200, 448), "as int4"),
     ("mma", reduced, "float16", square(150, 901, 40), "row argmin"),
@@ -158,6 +177,7 @@ PARTS = [
     ("split", transposed, "float32", [(9001, 70), (99, 9001)], "each sum in"),
     ("residue", plain, "float64", square(200, 264, 300), "14 products"),
     ("residue", transposed, "complex128", [(1500, 70), (99, 1500)], "30 products"),
+    ("residue", transposed, "float64", [(9001, 30), (19, 9001)], "read once"),
     ("residue", infinite, "float64", square(200, 264, 300), ""),
     ("residue", gram, "complex128", [(300, 150)], ""),
     ("residue", gemm, "int64", [*square(200, 264, 300), (200, 264)], "36 products"),
@@ -180,7 +200,8 @@ def test_a_part(pytestconfig, implementation, function, dtype, shapes, words):
     # On six multiprocessors even a small product gives a persistent block several tiles.
     # Only on the mma loop can `residue` do without the copy engine's stores.
     is_on_mma = implementation == "residue" and pytestconfig.getoption("--plain-stores")
-    on_few = Pinned(implementation, pick, 6, "sm_80" if is_on_mma else None)
+    planned_for = "sm_89" if words == "read once" else "sm_80" if is_on_mma else None
+    on_few = Pinned(implementation, pick, 6, planned_for)
     operands = [integers(shape, dtype, seed) for seed, shape in enumerate(shapes)]
     ours = functools.partial(function, implementation=on_few)
     assert words in str(jax_gemm.explain(ours)(*operands))

@@ -43,12 +43,16 @@ def problems_in(function, implementation):
     return found
 
 
+def compile_the_largest_on_hopper(problem):
+    legal = hopper.configurations(problem, HOPPER)
+    largest = max(legal, key=lambda x: x.m * x.n * (1 + x.ping_pong))
+    compile_cleanly(hopper.plan(problem, HOPPER, largest), HOPPER)
+
+
 @pytest.mark.parametrize("function", (training, serving))
 def test_on_the_hopper_loop(target, function):
     for problem in problems_in(function, "hopper"):
-        legal = hopper.configurations(problem, HOPPER)
-        largest = max(legal, key=lambda x: x.m * x.n * (1 + x.ping_pong))
-        compile_cleanly(hopper.plan(problem, HOPPER, largest), HOPPER)
+        compile_the_largest_on_hopper(problem)
 
 
 @pytest.mark.parametrize("function", (training, serving))
@@ -57,14 +61,20 @@ def test_on_the_mma_loop(target, function):
         compile_the_largest(problem, TARGETS[OTHERS[turn % len(OTHERS)]])
 
 
-def test_gathered_rows_by_codes(target):
+@pytest.mark.parametrize("interleaved", (False, True))
+@pytest.mark.parametrize("implementation", ("hopper", "mma"))
+def test_gathered_rows_by_gate_and_up_in_codes(target, implementation, interleaved):
     def layer(name, x, w_in, w_out, weights, experts):
         stacks = (quantize(w, "int4", (1, 128, 1)) for w in (w_in, w_out))
-        return expert_mlp(x, *stacks, experts, weights, implementation=name)
+        options = {"interleaved": interleaved, "implementation": name}
+        return expert_mlp(x, *stacks, experts, weights, **options)
 
-    problem = choices_in(lambda name: functools.partial(layer, name), "mma")[0].problem
-    assert problem.gather and problem.b.narrow
-    compile_the_largest(problem, TARGETS["sm_80"])
+    problem = choices_in(lambda name: functools.partial(layer, name), implementation)[0].problem
+    assert problem.gather and problem.pairing and problem.b.narrow
+    if implementation == "mma":
+        compile_the_largest(problem, TARGETS["sm_80"])
+    else:
+        compile_the_largest_on_hopper(problem)
 
 
 def test_sums_of_rows(target):

@@ -62,18 +62,21 @@ void copy_async_or_zero(T* shared, const T* global, bool wanted) {
   }
 }
 
-// Starts copying a piece, or zeros in its place. The rest of its cache line is brought into L2.
-template <int kBytes>
+// Starts copying a piece, or zeros in its place. The rest of its cache line is brought into L2, and
+// with kLooksAhead its neighbour too, which halves the trips to memory for scattered rows.
+template <int kBytes, bool kLooksAhead = false>
 void copy_piece_async(u32 target, const u8* source, bool wanted) {
-#define JAX_GEMM_COPY(level)                                                 \
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; cp.async." level       \
-               ".shared.global.L2::128B [%0], [%1], %2, p; }" ::"r"(target), \
-               "l"(source), "n"(kBytes), "r"(u32{wanted})                    \
+#define JAX_GEMM_COPY(level, fetched)                                               \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; cp.async." level              \
+               ".shared.global.L2::" fetched " [%0], [%1], %2, p; }" ::"r"(target), \
+               "l"(source), "n"(kBytes), "r"(u32{wanted})                           \
                : "memory")
-  if constexpr (kBytes == kChunkBytes) {
-    JAX_GEMM_COPY("cg");
+  if constexpr (kBytes < kChunkBytes) {
+    JAX_GEMM_COPY("ca", "128B");
+  } else if constexpr (kLooksAhead) {
+    JAX_GEMM_COPY("cg", "256B");
   } else {
-    JAX_GEMM_COPY("ca");
+    JAX_GEMM_COPY("cg", "128B");
   }
 #undef JAX_GEMM_COPY
 }

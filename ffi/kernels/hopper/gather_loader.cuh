@@ -15,9 +15,14 @@ struct RowLayout {
 template <class Config, class Other>
 class GatherLoader : public Other {
   using Shape = Geometry<Config>;
-  // Rows that are summed lie across the boxes, which then share one choice of them.
+  struct OneLine {
+    using In = typename Config::In;
+    static constexpr int kDepthBytes = kLineBytes;
+  };
+  // Rows that are summed lie across the boxes. Otherwise a stage is one or two lines deep.
   using Lines =
-      Panel<Config, Config::kSumsGroups ? kBoxSide : Config::kTileM, !Config::kSumsGroups>;
+      Panel<OneLine, Config::kSumsGroups ? kBoxSide : Config::kTileM, !Config::kSumsGroups>;
+  static constexpr int kPanels = Shape::kGatheredBytes / Lines::kBytes;
 
  public:
   GatherLoader(const Other& other, const u8* rows, const RowLayout& layout, const Indices& indices)
@@ -26,32 +31,24 @@ class GatherLoader : public Other {
         layout_(layout),
         indices_(Config::kGathersA ? indices.a : indices.b) {}
 
-  void choose(const Tile& tile, int k_block) {
+  void choose(const Tile& tile, u32 k_block) {
     if constexpr (Config::kSumsGroups) {
-      const Window window(tile, k_block);
-      gatherer_.choose(indices_, window.start + window.shift, window.first, window.end);
+      if (k_block % gatherer_.kBlocks) return;
+      const Window window(tile, k_block);  // which is shifted only if it is the group's one block
+      gatherer_.choose(indices_, window.start + window.shift, window.first, tile.end);
     } else if (k_block == 0) {
       gatherer_.choose(indices_, tile.row, 0, tile.end);
     }
   }
 
   void gather(const Tile& tile, int k_block, u32 stage) const {
-    if constexpr (Config::kSumsGroups) {
-#pragma unroll
-      for (int box = 0; box < Shape::kGatheredBoxes; ++box) {
-        copy(stage + Config::kGathersB * Shape::kBStart + box * kBoxBytes,
-             (Config::kGathersA ? tile.row : tile.column) + box * kBoxSide);
-      }
-    } else {
-      copy(stage, k_block * Shape::kBlockDepth);
-    }
+    const int outer = Config::kGathersA ? tile.row : tile.column;
+    gatherer_.template copy<1, kPanels>(
+        stage + Config::kGathersB * Shape::kBStart, rows_, layout_.pitch,
+        Config::kSumsGroups ? outer : k_block * Shape::kBlockDepth, layout_.length, k_block, 0);
   }
 
  private:
-  void copy(u32 boxes, int start) const {
-    gatherer_.template copy<1>(boxes, rows_, layout_.pitch, start, layout_.length, 0);
-  }
-
   const u8* rows_;
   const RowLayout& layout_;
   const int* indices_;

@@ -70,7 +70,8 @@ struct Geometry : Warpgroups<Config> {
   static constexpr int kBBoxes = ceil_div(Config::kTileN, kBoxSide);
   static constexpr int kBStart = kABoxes * kBoxBytes, kPartBytes = kBStart + kBBoxes * kBoxBytes;
   static constexpr int kLoadedBytes = Config::kParts * kPartBytes + ScaleBoxes<Config>::kBytes;
-  static constexpr int kGatheredBoxes = Config::kGathersA * kABoxes + Config::kGathersB * kBBoxes;
+  static constexpr int kGatheredBytes =
+      (Config::kGathersA * kABoxes + Config::kGathersB * kBBoxes) * kBoxBytes;
   static_assert(!(Config::kGathersA && Config::kClusterN > 1) &&
                     !(Config::kGathersB && Config::kClusterM > 1),
                 "only the copy engine can multicast");
@@ -99,6 +100,7 @@ struct Geometry<Config> : Warpgroups<Config>, BoxesOfCodes<Config> {
   static constexpr int kWidth = BoxesOfCodes<Config>::kTileWidth / (4 * kConsumers);
   static constexpr int kABoxes = Config::kDepthBytes / kLineBytes;
   static constexpr int kABoxBytes = Config::kTileM * kLineBytes;
+  static constexpr int kGatheredBytes = Config::kGathersA * kABoxes * kABoxBytes;
   static_assert(Config::kAKMajor && !Config::kPingPong && Warpgroups<Config>::kClusterSize == 1);
 
   using SlabSums = Sum[kSlabs * kWarpRows / 2];

@@ -107,7 +107,7 @@ void consume_widening(Pipeline<Config> pipeline, Scheduler scheduler, Epilogue e
                       u8* scratch) {
   using Shape = Geometry<Config>;
   static_assert(TransposedSums<Config>::kScratchBytes <= Epilogue::kWarpBytes);
-  TransposedSums<Config> sums(warp * Shape::kWidth);
+  TransposedSums<Config> sums(warp * Shape::kSpread * Shape::kWidth);
   for (Tile tile; scheduler.next(tile);) {
     tile.column += warp * Shape::kWidth;
 #pragma unroll 1

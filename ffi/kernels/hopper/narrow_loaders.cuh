@@ -48,7 +48,7 @@ struct ScaleLoader : TmaLoader<Config> {
     for (int box = 0; box < B::kFactors * Shape::kBBoxes; ++box) {
       load_factors<B>(*factors.at[A::kFactors + box / kEach],
                       scales + Boxes::kBStart + box * Boxes::template kBytesOf<B>, full,
-                      tile.column + box % kEach * kBoxSide, k,
+                      this->column_of(tile, box * kBoxSide), k,
                       own_batch<Config::kBBatchMask>(tile.batch));
     }
   }
@@ -66,17 +66,18 @@ struct CodeLoader : TmaLoader<Config> {
     const BatchIndex batch = own_batch<Config::kBBatchMask>(tile.batch);
 #pragma unroll
     for (int product = 0; product < Shape::kProducts; ++product) {
+      const int start = this->column_of(tile, product * Shape::kBColumns);
 #pragma unroll
-      for (int first = 0; first < Shape::kTileWidth; first += Codes::kOuter) {
-        const u32 column = tile.column + first, along = Codes::kKMajor ? k : column;
+      for (int first = 0; first < Shape::kBColumns; first += Codes::kOuter) {
+        const u32 column = start + first, along = Codes::kKMajor ? k : column;
         load_box<1>(product ? *this->gate : this->b,
                     b_boxes + product * Shape::kBBytes + first / Codes::kOuter * Codes::kBytes,
                     full, Codes::bytes_of(along), Codes::kKMajor ? column : k, batch);
       }
-      load_factor_panels(product, stage, full, tile.column, k, batch);
+      load_factor_panels(product, stage, full, start, k, batch);
     }
 #pragma unroll
-    for (int box = 0; box < Shape::kABoxes; ++box) {
+    for (int box = 0; box < Shape::kABoxes && !Config::kGathersA; ++box) {
       load_box<1>(this->a, stage + box * Shape::kABoxBytes, full,
                   k + box * Shape::kBlockDepth / Shape::kABoxes, tile.row,
                   own_batch<Config::kABatchMask>(tile.batch));

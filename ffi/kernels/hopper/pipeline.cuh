@@ -50,7 +50,7 @@ class Pipeline {
   // Producer, every thread, if they gather. The one that `loads` has the copy engine do the rest.
   Barrier& acquire_together(bool loads) {
     barriers_.empty[stage_].wait(phase_ ^ 1);
-    constexpr int kBytes = Shape::kLoadedBytes - Shape::kGatheredBoxes * kBoxBytes;
+    constexpr int kBytes = Shape::kLoadedBytes - Shape::kGatheredBytes;
     if (loads) barriers_.full[stage_].arrive_expecting(kBytes);
     return barriers_.full[stage_];
   }

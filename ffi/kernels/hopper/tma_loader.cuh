@@ -43,11 +43,17 @@ struct TmaLoader {
     constexpr int kBoxes = Shape::kBBoxes / (Config::kGated ? 2 : 1);
 #pragma unroll
     for (int first = 0; first < Shape::kBBoxes && !Config::kGathersB; first += kBoxes) {
-      const int column = Config::kInterleavesGate ? 2 * tile.column + first * kBoxSide
-                                                  : tile.column + (first ? gate_column : 0);
       load_operand<kBoxes, Config::kBKMajor, Config::kClusterM, Config::kBBatchMask>(
-          first ? *gate : b, b_boxes + first * kBoxBytes, full, column, k, b_batch);
+          first ? *gate : b, b_boxes + first * kBoxBytes, full, column_of(tile, first * kBoxSide),
+          k, b_batch);
     }
+  }
+
+  // In its b, the column that gives the sums so far into the tile.
+  int column_of(const Tile& tile, int along) const {
+    constexpr int kWidth = Geometry<Config>::kTileWidth;
+    if constexpr (Config::kInterleavesGate) return 2 * tile.column + along;
+    return tile.column + (Config::kGated && along >= kWidth ? gate_column + along - kWidth : along);
   }
 
  private:

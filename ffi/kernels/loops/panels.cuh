@@ -66,18 +66,20 @@ struct PanelOfFactors {
 // into panels of at most kMostColumns.
 template <class Config, int kMostColumns = Config::kTileN>
 struct StagePanels {
-  // A gated tile has half its columns from each b.
-  static constexpr int kProducts = Config::kGated ? 2 : 1;
-  static constexpr int kTileWidth = Config::kTileN / kProducts;
+  // A gated tile has half its columns from each b, unless they are interleaved in one. That has
+  // kSpread columns for each of the result, and the epilogue parts their sums.
+  static constexpr int kSpread = Config::kInterleavesGate ? 2 : 1;
+  static constexpr int kProducts = Config::kGated ? 2 / kSpread : 1;
+  static constexpr int kBColumns = Config::kTileN / kProducts, kTileWidth = kBColumns / kSpread;
   static constexpr int kBlockDepth = Config::kDepthBytes / sizeof(typename Config::In);
 
   using Narrow = typename Config::BNarrow;
   static constexpr bool kIsNarrow = Narrow::kBits > 0;
   using BPanel =
-      Panel<Config, (kTileWidth < kMostColumns ? kTileWidth : kMostColumns), Config::kBKMajor,
+      Panel<Config, (kBColumns < kMostColumns ? kBColumns : kMostColumns), Config::kBKMajor,
             kIsNarrow ? Narrow::kBits : 8 * sizeof(typename Config::In)>;
-  using FactorPanel = PanelOfFactors<Config, kTileWidth>;
-  static constexpr int kBBytes = kTileWidth / BPanel::kOuter * BPanel::kBytes;
+  using FactorPanel = PanelOfFactors<Config, kBColumns>;
+  static constexpr int kBBytes = kBColumns / BPanel::kOuter * BPanel::kBytes;
   static constexpr int kBStart = Config::kParts * Config::kTileM * Config::kDepthBytes;
   static constexpr int kFactorStart = kBStart + Config::kParts * kProducts * kBBytes;
   static constexpr int kLoadedBytes =

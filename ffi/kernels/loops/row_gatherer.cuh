@@ -17,28 +17,41 @@ class RowGatherer {
   static_assert(kThreads % kChunks == 0 && Panel::kLines % kLinesARound == 0);
 
  public:
+  // If the rows are summed, each block of k has its own. A load of indices waits for the copies
+  // before it, so the lanes that share a line load those of this many blocks at once.
+  static constexpr int kBlocks = Panel::kKMajor ? 1 : kChunks < 32 ? kChunks : 32;
+
   // Line i is to hold row indices[top + i], or zeros unless that entry is from `first` up to `end`.
+  // The lines are counted on through kBlocks blocks.
   void choose(const int* indices, int top, int first, int end) {
+    top += own_line() + threadIdx.x % kBlocks * Panel::kLines;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const int entry = top + own_line() + round * kLinesARound;
+      const int entry = top + round * kLinesARound;
       rows_[round] = entry >= first && entry < end ? __ldg(indices + entry) : -1;
     }
   }
 
-  // Starts one of kSlices shares of the copies, from element `start` of rows of `length` elements.
-  template <int kSlices>
-  void copy(u32 panel, const u8* matrix, int pitch, int start, int length, int slice) const {
+  // Starts one of kSlices shares of a block's copies, from element `start` of rows of `length`
+  // elements. Each of kPanels neighbouring panels goes on where the one before ends.
+  template <int kSlices, int kPanels>
+  void copy(u32 panels, const u8* matrix, int pitch, int start, int length, int block,
+            int slice) const {
     constexpr int kEach = ceil_div(kRounds, kSlices);
     const int element = start + own_byte() / Panel::kSize;
     const u8* source = matrix + i64{element} * Panel::kSize;
-    const u32 target = opaque(panel + Panel::offset(own_line(), own_byte()));
+    const u32 target = opaque(panels + Panel::offset(own_line(), own_byte()));
 #pragma unroll
     for (int round = slice * kEach; round < (slice + 1) * kEach; ++round) {
       if (round >= kRounds) break;
-      copy_piece_async<kChunkBytes>(Panel::moved(target, round * kLinesARound, 0),
-                                    source + i64{rows_[round]} * pitch,
-                                    element < length && rows_[round] >= 0);
+      const int row = kBlocks > 1 ? __shfl_sync(~0u, rows_[round], block, kBlocks) : rows_[round];
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        copy_piece_async<kChunkBytes, Panel::kKMajor>(
+            Panel::moved(target, round * kLinesARound, 0) + panel * Panel::kBytes,
+            source + i64{row} * pitch + panel * Panel::kPitch,
+            element + panel * Panel::kPitch / Panel::kSize < length && row >= 0);
+      }
     }
   }
 

@@ -23,14 +23,15 @@ class WideningReader {
 
   static constexpr bool kIsTf32 = kSame<typename Config::In, float>;
   static constexpr int kPairs = kIsTf32 ? 1 : 2, kStepDepth = 8 * kPairs;
+  static constexpr int kWidth = Shape::kSpread * Shape::kWidth;  // a warp's columns of each b
 
  public:
-  static constexpr int kColumns = Shape::kProducts * Shape::kWidth;
+  static constexpr int kColumns = Shape::kProducts * kWidth;
   static constexpr int kRun = Panel::kKMajor ? 1 : 16 / Narrow::kBits, kSpan = 8 * kRun;
 
-  // `first` is the warp's first column in the tile.
+  // `first` is the warp's first column in the tile's b.
   explicit WideningReader(int first) : first_(first) {
-    const int lane = lane_index(), column = first + column_of(0) % Shape::kWidth;
+    const int lane = lane_index(), column = first + column_of(0) % kWidth;
     const int k = kIsTf32 ? lane % 4 : lane % 4 * 2;
     if constexpr (Panel::kKMajor) {
       own_codes_ = Panel::offset(column, kIsTf32 && Narrow::kBits == 4 ? 0 : Panel::bytes_of(k));
@@ -47,7 +48,7 @@ class WideningReader {
   void read(u32 (&words)[kColumns / 16][4], u32 stage, int step) {
 #pragma unroll
     for (int first = 0; first < kColumns; first += kSpan) {
-      const int product = first / Shape::kWidth, column = first % Shape::kWidth;
+      const int product = first / kWidth, column = first % kWidth;
       u32 codes[kPairs];
       read_codes(codes, stage + Shape::kBStart + product * Shape::kBBytes, column, step);
       if constexpr (kHalvesSpans) take_second(codes, stage, step);
@@ -99,9 +100,9 @@ class WideningReader {
  private:
   // A gated warp that is narrower than a span takes half of one from each b. The lanes that hold
   // the other half, which is a neighbouring warp's, take the second b.
-  static constexpr bool kHalvesSpans = Shape::kWidth < kSpan;
+  static constexpr bool kHalvesSpans = kWidth < kSpan;
 
-  bool takes_second() const { return kHalvesSpans && column_of(0) >= Shape::kWidth; }
+  bool takes_second() const { return kHalvesSpans && column_of(0) >= kWidth; }
 
   void take_second(u32 (&codes)[kPairs], u32 stage, int step) const {
     u32 second[kPairs];
@@ -135,7 +136,7 @@ class WideningReader {
   }
 
   void read_factors(u32 stage, int first, int k) {
-    const int product = first / Shape::kWidth, column = first % Shape::kWidth;
+    const int product = first / kWidth, column = first % kWidth;
     if ((FactorPanel::kGroupsK ? k : column) % FactorPanel::kShared) return;
 #pragma unroll
     for (int kind = 0; kind < Narrow::kFactors; ++kind) {

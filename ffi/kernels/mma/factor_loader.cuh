@@ -26,7 +26,7 @@ class FactorLoader {
   void start(const Tile& tile) {
     terms_.start(tile);
     matrix_ = layout_.offset<Config::kBatchAxes>(tile.batch);
-    column_ = tile.column;
+    column_ = Shape::kSpread * tile.column;
     k_ = min(i64{depth_}, i64{tile.first_k_block} * Shape::kBlockDepth);
     end_ = min(i64{depth_}, k_ + i64{tile.k_blocks} * Shape::kBlockDepth);
   }
@@ -61,9 +61,17 @@ class FactorLoader {
       const int product = at % Shape::kProducts, kind = at / Shape::kProducts;
       copy_piece_async<kChunkBytes>(
           stage + Shape::factor_start(product, kind) + chunk * kChunkBytes,
-          buffers_.of_product[product][kind] + source,
+          buffers_.of_product[product][kind] + source + product * second_half(),
           k < end_ && column < static_cast<u32>(layout_.outer));
     }
+  }
+
+  // From the factors of a b's first half to those of its second.
+  i64 second_half() const {
+    if constexpr (!Config::kHalvesB) return 0;
+    if constexpr (Panel::kGroupsK) return layout_.outer * kSize;
+    if constexpr (Narrow::kGroup) return u32(layout_.outer) / Narrow::kGroup * layout_.pitch;
+    return 0;
   }
 
   TermLoader<Config> terms_;

@@ -74,10 +74,10 @@ class StageReader {
   using Shape = Geometry<Config>;
 
  public:
-  StageReader(int first_row, int first_column) : a_(first_row), b_(first_column) {}
+  StageReader(int first_row, int first_column) : a_(first_row), b_(Shape::kSpread * first_column) {}
 
   void read(Fragments<Config>& fragments, u32 stage, int step) {
-    constexpr int kEach = Shape::kWidth / 16;  // fragments of one panel of b
+    constexpr int kEach = Shape::kSpread * Shape::kWidth / 16;  // fragments of one panel of b
 #pragma unroll
     for (int part = 0; part < Config::kParts; ++part) {
 #pragma unroll

@@ -20,24 +20,22 @@ class GatheringCopier {
     row_ = Panel::kKMajor ? outer : k;
     start_ = Panel::kKMajor ? k : outer;
     length_ = Panel::kKMajor ? k + depth : layout.outer;
+    block_ = 0;
     gatherer_.choose(indices_, row_, 0, end_);
   }
 
   template <int kSlices, int kPanels>
   void copy(u32 panel, const OperandLayout& layout, i64, int slice) const {
     static_assert(kPanels == 1);
-    gatherer_.template copy<kSlices>(panel, matrix_, layout.pitch, start_, length_, slice);
+    gatherer_.template copy<kSlices, 1>(panel, matrix_, layout.pitch, start_, length_, block_,
+                                        slice);
   }
 
   void advance(const OperandLayout&) {
     if constexpr (Panel::kKMajor) {
       start_ += Shape::kBlockDepth;
-    } else {
-      row_ += Shape::kBlockDepth;
-      gatherer_.choose(indices_, row_, 0, end_);
-      // Every warp needs a block's indices as soon as it has passed the barrier.
-      const int later = row_ + Shape::kBlockDepth + threadIdx.x % Shape::kBlockDepth;
-      if (later < end_) prefetch_near(indices_ + later);
+    } else if (++block_ % gatherer_.kBlocks == 0) {
+      gatherer_.choose(indices_, row_ + block_ * Shape::kBlockDepth, 0, end_);
     }
   }
 
@@ -45,6 +43,7 @@ class GatheringCopier {
   const int* indices_;
   const u8* matrix_;
   int row_, end_, start_, length_;
+  u32 block_;
   RowGatherer<Panel, Shape::kThreads> gatherer_;
 };
 

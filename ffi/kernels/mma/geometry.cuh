@@ -19,7 +19,7 @@ struct Geometry : StagePanels<Config> {
   static constexpr int kColumnWarps = Config::kTileN / kWarpColumns;
   static constexpr int kWarps = Config::kTileM / Config::kWarpM * kColumnWarps;
   static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kWidth = kWarpColumns / Panels::kProducts;
+  static constexpr int kWidth = Panels::kTileWidth / kColumnWarps;
 
   using APanel = Panel<Config, Config::kTileM, Config::kAKMajor>;
   static constexpr int kAPanels = Config::kParts, kBPanels = Config::kParts * Panels::kProducts;

@@ -28,7 +28,7 @@ class StageLoader {
   template <int kSlices>
   void copy(u32 stage, int slice) {
     a_.template copy<kSlices, Shape::kAPanels>(stage, layouts_.a, layouts_.a.part_stride, slice);
-    const i64 between = Config::kGated ? gate_offset() : layouts_.b.part_stride;
+    const i64 between = Shape::kProducts > 1 ? gate_offset() : layouts_.b.part_stride;
     b_.template copy<kSlices, Shape::kBPanels>(stage + Shape::kBStart, layouts_.b, between, slice);
   }
 
@@ -43,9 +43,8 @@ class StageLoader {
     const int depth = end - k;
     a_.start(buffers_.a + layouts_.a.offset<Config::kBatchAxes>(a_batch), layouts_.a, tile.row, k,
              depth);
-    b_.start(buffers_.b + layouts_.b.offset<Config::kBatchAxes>(b_batch), layouts_.b, tile.column,
-             k, depth);
-    if constexpr (Config::kInterleavesGate) b_.spread_over_pairs(tile.column);
+    b_.start(buffers_.b + layouts_.b.offset<Config::kBatchAxes>(b_batch), layouts_.b,
+             Shape::kSpread * tile.column, k, depth);
   }
 
   // Before `start_at`.
@@ -61,10 +60,9 @@ class StageLoader {
   using Copier = Either<kGathers, GatheringCopier<Shape, Panel>, PanelCopier<Shape, Panel, Lines>>;
 
   i64 gate_offset() const {
-    constexpr i64 kSize = sizeof(typename Config::In);
-    if constexpr (Config::kInterleavesGate) return Shape::kWidth * kSize;
     if constexpr (Config::kHalvesB) {
-      return layouts_.b.outer * (Config::kBKMajor ? layouts_.b.pitch : kSize);
+      const i64 half = layouts_.b.outer;
+      return Config::kBKMajor ? half * layouts_.b.pitch : Shape::BPanel::bytes_of(half);
     }
     return buffers_.gate - buffers_.b;
   }

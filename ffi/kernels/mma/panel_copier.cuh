@@ -54,13 +54,6 @@ class PanelCopier {
     elements_left_ = (Panel::kKMajor ? depth : outer_left) - Panel::elements_in(own_byte());
   }
 
-  // After `start`, for a b whose lines hold two products' columns in turn. Each warp is to get
-  // kWarpColumns neighbours, half of them from each panel.
-  void spread_over_pairs(int outer) {
-    const int own = Panel::elements_in(own_byte());
-    source_ += Panel::bytes_of(i64{outer} + own / Shape::kWidth * Shape::kWidth);
-  }
-
   // The next of kSlices shares of a block's copies, for kPanels panels that start at `panels` in
   // shared memory, and whose sources lie `between` bytes apart.
   template <int kSlices, int kPanels>

@@ -47,15 +47,17 @@ def operand_words(problem: Problem, buffer: Buffer) -> tuple[int, ...]:
         pitch, _ = loop_product.gathered_rows(problem)
     batch = innermost_first([axis.stride(buffer) for axis in problem.batch], 0)
     bits = problem.stored_bits(buffer)
-    return problem.outer(buffer).size, *(stride * bits // 8 for stride in (pitch, 0, *batch))
+    outer = problem.m.size if buffer == "a" else problem.spread * problem.n.size
+    return outer, *(stride * bits // 8 for stride in (pitch, 0, *batch))
 
 
 def factor_words(problem: Problem) -> tuple[int, ...]:
     """The OperandLayout of a narrow b's factors."""
     assert problem.b.narrow is not None
-    _, pitch, batch = widening.factor_matrices(problem, "b")
+    _, pitch, batch = widening.factor_matrices(problem.with_whole_b(), "b")
     strides = (pitch, 0, *innermost_first(batch, 0))
-    return problem.n.size, *(stride * problem.b.narrow.factor_bytes for stride in strides)
+    columns = problem.spread * problem.n.size
+    return columns, *(stride * problem.b.narrow.factor_bytes for stride in strides)
 
 
 def _is_usable(problem: Problem, buffer: Buffer, in_place: bool) -> bool:

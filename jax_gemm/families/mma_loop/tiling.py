@@ -123,7 +123,8 @@ class Tiling(TileGrid):
 
     def _fits_threads(self, buffer: Buffer, alignment: int) -> bool:
         """Whether each thread can copy the same piece of one or more lines of a panel."""
-        outer, bits = self.tile_m if buffer == "a" else self.width, self.problem.stored_bits(buffer)
+        outer = self.tile_m if buffer == "a" else self.b_columns
+        bits = self.problem.stored_bits(buffer)
         pitch = (self.depth if layout.is_k_major(self.problem, buffer) else outer) * bits // 8
         a_round = 32 * self.warps * max(alignment, 4)
         return _STEP_BYTES <= pitch <= a_round <= outer * self.depth * bits // 8

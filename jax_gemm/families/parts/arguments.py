@@ -31,6 +31,10 @@ def gate_position(problem: Problem) -> int | None:
     return problem.position("b") if problem.pairing else problem.signature.gate
 
 
+def gate_factors(problem: Problem) -> tuple[int, ...]:
+    return problem.signature.b_factors if problem.pairing else problem.signature.gate_factors
+
+
 def indices(problem: Problem) -> Pointers:
     call = problem.signature
     return Pointers((call.a_indices, call.b_indices, call.starts))

@@ -57,15 +57,13 @@ def _epilogue_refusal(staged: Problem, repacks: Mapping[int, Repack]) -> str | N
 
 def _rows_refusal(staged: Problem, repacks: Mapping[int, Repack]) -> str | None:
     def is_in_chunks(length: int, buffer: Buffer) -> bool:
-        return length * staged.element_bytes(buffer) % CHUNK_BYTES == 0
+        return length * staged.stored_bits(buffer) % (8 * CHUNK_BYTES) == 0
 
     if (gather := staged.gather) is not None:
         length, _ = gathered_rows(staged)
         is_whole = is_in_chunks(length, gather.buffer) and length <= _LONGEST_GATHERED_ROW
         if staged.position(gather.buffer) in repacks or not is_whole:
             return f"it gathers only rows that are contiguous, in pieces of {CHUNK_BYTES} bytes"
-    if (staged.permutes or staged.pairing) and staged.has_narrow_operand:
-        return "beside codes, it neither permutes rows nor takes two products from one b"
     if staged.permutes and not is_in_chunks(staged.n.size, "c"):
         return f"it permutes only rows that are in pieces of {CHUNK_BYTES} bytes"
     if staged.pairing and not is_in_chunks(staged.n.size, "b"):

@@ -72,6 +72,11 @@ class TileGrid(abc.ABC):
         return self.tile_n // (2 if self.problem.is_gated else 1)
 
     @property
+    def b_columns(self) -> int:
+        """Those that a tile takes from each b."""
+        return self.width * self.problem.spread
+
+    @property
     def depth(self) -> int:
         """The terms in one K block."""
         return self.depth_bytes // self.problem.element_bytes("a")

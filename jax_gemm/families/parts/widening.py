@@ -29,6 +29,9 @@ def refusal(problem: Problem) -> str | None:
             return "it would multiply a vector as TF32, which XLA never does"
     if padding_may_overflow(problem) and problem.k_size % _DEEPEST_BLOCK:
         return "the codes that pad its last block, less a zero point, could overflow float16"
+    columns = problem.b.narrow.group if problem.b.narrow and not problem.b.narrow.groups_k else 0
+    if problem.pairing == "halves" and columns and problem.n.size % columns:
+        return "the halves of its b would cut through a group of codes"
     if len(problem.batch) > MAX_BATCH_AXES:
         return f"it takes codes only in a batch of at most {MAX_BATCH_AXES} axes"
     return None
@@ -46,7 +49,7 @@ def stage_bytes(problem: Problem, width: int, depth: int) -> int:
     narrow = problem.b.narrow
     assert narrow is not None
     weights = (1 + problem.is_gated) * width * depth
-    sharing = math.gcd(narrow.group, depth if narrow.groups_k else width)
+    sharing = math.gcd(narrow.group, depth if narrow.groups_k else problem.spread * width)
     return (
         weights * narrow.code.bits // 8 + narrow.factors * weights // sharing * narrow.factor_bytes
     )

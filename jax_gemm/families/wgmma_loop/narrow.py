@@ -5,7 +5,7 @@ A lone one is widened in registers. Two have their codes multiplied, and the sum
 
 from collections.abc import Iterator
 
-from jax_gemm.families.parts import widening
+from jax_gemm.families.parts import arguments, widening
 from jax_gemm.families.wgmma_loop import layout
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
 from jax_gemm.model.elements import FP8_RESULTS
@@ -69,8 +69,8 @@ def scale_bytes(problem: Problem, tile_m: int, tile_n: int) -> int:
     return sum(x.factors * x.factor_bytes * count for x, count in sides if x)
 
 
-def widened_maps(problem: Problem, tile_m: int, width: int, depth: int) -> list[TensorMap]:
-    """Of a, and of the codes of b as bytes."""
+def map_of_codes(problem: Problem, width: int, depth: int) -> TensorMap:
+    """Of a b that is widened, as bytes."""
     each = 8 // problem.stored_bits("b")
     along, across = (depth, width) if layout.is_k_major(problem, "b") else (width, depth)
     pitch = min(along // each, layout.SWIZZLE_BYTES)
@@ -79,7 +79,7 @@ def widened_maps(problem: Problem, tile_m: int, width: int, depth: int) -> list[
     codes = layout.plain_map(
         problem.position("b"), 1, ceil_div(length, each), outer, (pitch, across)
     )
-    return [layout.tensor_map(problem, "a", tile_m), codes._replace(swizzle_bytes=pitch)]
+    return codes._replace(swizzle_bytes=pitch)
 
 
 def factor_maps(problem: Problem, width: int, depth: int) -> Iterator[TensorMap]:
@@ -87,7 +87,7 @@ def factor_maps(problem: Problem, width: int, depth: int) -> Iterator[TensorMap]
     call = problem.signature
     sides: dict[Buffer, tuple[int, ...]] = {
         "a": call.a_factors,
-        "b": (*call.b_factors, *call.gate_factors),
+        "b": (*call.b_factors, *arguments.gate_factors(problem)),
     }
     for buffer, positions in sides.items():
         if narrow := problem.narrow(buffer):

@@ -155,7 +155,8 @@ class Tiling(TileGrid):
     def scales_by_box(self) -> bool:
         """Whether the columns of each box of a narrow b have one scale."""
         repeats = self.problem.b.narrow.repeats if self.problem.b.narrow else 1
-        return repeats % BOX_SIDE == 0 and self.width % BOX_SIDE == 0
+        second_half = self.problem.n.size if self.problem.pairing == "halves" else 0
+        return math.gcd(repeats, self.width, second_half) % BOX_SIDE == 0
 
     @property
     def _most_sums(self) -> int:
