@@ -11,7 +11,7 @@ from jax_gemm.families.parts.tile_grid import WARP_ROWS
 from jax_gemm.families.wgmma_loop import layout, narrow
 from jax_gemm.families.wgmma_loop import loop as hopper_loop
 from jax_gemm.families.wgmma_loop.layout import BOX_SIDE
-from jax_gemm.families.wgmma_loop.search import fastest, ranked, tiling_of
+from jax_gemm.families.wgmma_loop.search import fastest, has_a_tiling, ranked, tiling_of
 from jax_gemm.families.wgmma_loop.tiling import COOL_CYCLES, Tiles, Tiling
 from jax_gemm.families.wgmma_loop.widening_tiling import WideningTiling
 from jax_gemm.model.device import Device
@@ -41,7 +41,9 @@ def refusal(problem: Problem, device: Device) -> str | None:
     has_one_type = len(set(problem.result_dtypes)) == 1
     if not (has_one_type or problem.widens_codes or layout.has_aligned_result(staged)):
         return "results with unaligned rows must have one type"
-    return loop_product.refusal(staged, repacks, least_depth=32)
+    if cause := loop_product.refusal(staged, repacks, least_depth=32):
+        return cause
+    return None if has_a_tiling(staged, device) else "no tile that it can store fits its registers"
 
 
 def _is_worth_tf32(problem: Problem) -> bool:

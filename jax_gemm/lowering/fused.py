@@ -81,6 +81,9 @@ def decide_fused(site: Site, *values: Any, factors: Factors, epilogue: Epilogue)
     is_fused = choice.problem is not None and choice.problem.epilogue == region.problem.epilogue
     if not is_fused or any(view[1:] != views[1][1:] for view in views[2:]):
         raise DeclinedError
+    misses_codes = 1 in stored and choice.problem and not choice.problem.b.narrow
+    if factors.pairing and misses_codes and factors.request.name in FAMILIES:
+        raise DeclinedError  # no costs were compared, and the whole product may yet read them
 
     def run(*given: jax.Array) -> Sequence[jax.Array]:
         arrays, gate = product.arrays(*given[:own]), given[own : own + len(gates)]

@@ -8,7 +8,7 @@ from jax.extend import core
 
 from jax_gemm import _compat
 from jax_gemm.model.problem import Pairing
-from jax_gemm.rewriting.graph import Eqn, Graph, variables
+from jax_gemm.rewriting.graph import Eqn, Graph
 from jax_gemm.rewriting.patterns import aval_of
 from jax_gemm.rewriting.translation import is_translatable
 
@@ -80,19 +80,19 @@ def _on_one_half(steps: list[Eqn], pairing: Pairing, number: int) -> list[Eqn]:
     width = aval_of(steps[0].outvars[0]).shape[1]
     start = number * (width // 2 if pairing == "halves" else 1)
     end, stride = (start + width // 2, 1) if pairing == "halves" else (width, 2)
-    eqns, halves = list[Eqn](), dict[Any, Any]()
+    eqns, halves = list[Eqn](), dict[int, Any]()  # by identity, since a literal has no hash
 
-    def new_half(var: Any) -> Any:
-        halves[var] = core.Var(var.aval.update(shape=(var.aval.shape[0], width // 2)))
-        return halves[var]
+    def new_half(atom: Any) -> Any:
+        halves[id(atom)] = core.Var(atom.aval.update(shape=(atom.aval.shape[0], width // 2)))
+        return halves[id(atom)]
 
     for step in steps:
-        for var in variables(step.invars):
-            if var not in halves and var.aval.shape[1:] == (width,):
-                bounds = {"start_indices": (0, start), "limit_indices": (var.aval.shape[0], end)}
+        for atom in step.invars:
+            if id(atom) not in halves and (shape := aval_of(atom).shape)[1:] == (width,):
+                bounds = {"start_indices": (0, start), "limit_indices": (shape[0], end)}
                 cut = step.replace(primitive=lax.slice_p, params={**bounds, "strides": (1, stride)})
-                eqns.append(cut.replace(invars=[var], outvars=[new_half(var)]))
-        invars = [halves.get(x, x) if isinstance(x, core.Var) else x for x in step.invars]
+                eqns.append(cut.replace(invars=[atom], outvars=[new_half(atom)]))
+        invars = [halves.get(id(x), x) for x in step.invars]
         eqns.append(step.replace(invars=invars, outvars=[new_half(step.outvars[0])]))
     return eqns
 

@@ -20,18 +20,21 @@ from expert_support import (
     by_segment_sum,
     count_in,
     dense_layer,
+    gated,
     layer_operands,
     plain_layer,
     with_cotangents,
 )
 from jax import lax
 from meshes import make_mesh
+from narrow_support import codes_read, quantized_spec
 from support import (
     assert_same_trees,
     each_implementation,
     integers,
     lowered_text,
     on_cpu,
+    run_python,
     spec,
     widened,
 )
@@ -209,6 +212,41 @@ def test_two_products_are_cut_out_of_one_only_by_halves_or_by_turns(name):
     operands = integers((12, 4), "float32"), integers((3, 4, 16), "float32")
     assert count_in(GATED, native(layer), *operands) == count
     assert_same_trees(jax.jit(native(layer))(*operands), on_cpu(layer, *operands))
+
+
+def test_a_bias_that_is_a_literal_is_cut_too():
+    code = """
+        import jax, jax.numpy as jnp, numpy as np, jax_gemm
+
+        def layer(x, w):
+            sums = jax.lax.ragged_dot(x, w, np.int32([4])) + np.arange(16, dtype="float32")[None]
+            gate, up = jnp.split(sums, 2, 1)
+            return jax.nn.relu(gate) * up
+
+        operands = np.ones((4, 3), "float32"), np.ones((1, 3, 16), "float32")
+        ours = jax_gemm.accelerate(layer, implementation="host")
+        assert "a second product" in str(jax_gemm.explain(ours)(*operands))
+        np.testing.assert_array_equal(jax.jit(ours)(*operands), layer(*operands))
+    """
+    run_python(code, JAX_PLATFORMS="cpu", JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS="1")
+
+
+@pytest.mark.parametrize(("implementation", "of_two"), [(None, 2), ("hopper", 1)])
+def test_codes_are_read_where_gate_and_up_cannot_be_fused_whole(target, implementation, of_two):
+    """No gated tile of two operands' codes can store fp8. By name, it widens one to stay fused."""
+
+    def layer(dtype, x, w, sizes):
+        rows = x.dequantize() if isinstance(x, jax_gemm.Quantized) else x
+        return gated(lax.ragged_dot(rows, w.dequantize().mT, sizes)).astype(dtype)
+
+    def read(dtype, *operands):
+        ours = native(functools.partial(layer, dtype), implementation)
+        return codes_read(ours, *operands, spec("int32", 8))
+
+    fp8, odd_halves = "float8_e4m3fn", quantized_spec((8, 2784, 2048), "int4", (1, 1, 128))
+    assert read("bfloat16", spec("bfloat16", 64, 2048), odd_halves) == [1]
+    x = quantized_spec((4096, 2048), fp8, (1, 128))
+    assert read(fp8, x, quantized_spec((8, 2816, 2048), fp8, (1, 128, 128))) == [of_two]
 
 
 STACKS = {

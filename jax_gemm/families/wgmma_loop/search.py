@@ -46,6 +46,11 @@ def _unclustered(problem: Problem, device: Device) -> list[Tiling]:
     return [kind(x, device, aligned, *tile, 1, 1) for x in posed for tile in kind.tiles]
 
 
+@functools.lru_cache(maxsize=16)
+def has_a_tiling(problem: Problem, device: Device) -> bool:
+    return any(x.is_legal for x in _unclustered(problem, device))
+
+
 def _options(problem: Problem, number: int, alone: Tiling) -> Iterator[_Option]:
     """The legal configurations with the tile of `alone`, which has this number in the listing."""
     tile, both_triangles = (alone.tile_m, alone.tile_n, alone.ping_pong), alone.problem != problem
