@@ -117,7 +117,7 @@ def main_work(staged: Problem, tiling: Tiling) -> Work:
 
 
 def _rounding(problem: Problem) -> list[Work]:
-    """wgmma truncates float32, and only the copy engine rounds it. XLA does so for a gather."""
+    """wgmma would truncate float32, and gathered rows miss the copy engine, which rounds it."""
     if problem.gather is None or problem.dtype != "float32":
         return []
     elements = problem.gather.source_rows * problem.k_size

@@ -63,7 +63,7 @@ void copy_async_or_zero(T* shared, const T* global, bool wanted) {
 }
 
 // Starts copying a piece, or zeros in its place. The rest of its cache line is brought into L2, and
-// with kLooksAhead its neighbour too, which halves the trips to memory for scattered rows.
+// with kLooksAhead its neighbour too, which scattered rows were timed to gain from.
 template <int kBytes, bool kLooksAhead = false>
 void copy_piece_async(u32 target, const u8* source, bool wanted) {
 #define JAX_GEMM_COPY(level, fetched)                                               \

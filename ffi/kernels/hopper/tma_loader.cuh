@@ -49,7 +49,7 @@ struct TmaLoader {
     }
   }
 
-  // In its b, the column that gives the sums so far into the tile.
+  // In its b, the column that lies `along` columns into the tile.
   int column_of(const Tile& tile, int along) const {
     constexpr int kWidth = Geometry<Config>::kTileWidth;
     if constexpr (Config::kInterleavesGate) return 2 * tile.column + along;

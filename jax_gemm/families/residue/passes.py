@@ -12,7 +12,7 @@ from jax_gemm.model.integers import ceil_div, power_of_two_at_most
 from jax_gemm.model.plan import Argument, Kernel, Launch, Pointers, Words
 
 _SURVEY_THREADS = 512
-_POOLS_BYTES = 2 * 24 * (_SURVEY_THREADS + _SURVEY_THREADS // 32)
+_POOLS_BYTES = 2 * 24 * (_SURVEY_THREADS + _SURVEY_THREADS // 32)  # as findings.cuh has them
 _STAGED_COLUMNS = 128
 _STAGED_ROW_BYTES = 8 * 145  # of float64, as StagedRows pads it
 _CUT_THREADS = 256
