@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import importlib
 import math
 import operator
@@ -12,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src import buffer_callback, callback, checkify, config, debugging, lib, pjit
+from jax._src import buffer_callback, callback, config, debugging, lib, pjit
 from jax._src import core as private_core
 from jax._src.interpreters import mlir as private_mlir
 from jax._src.interpreters.mlir import _platforms_for_eqn
@@ -79,42 +78,6 @@ def transpose_dot_general(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> 
 
 def register_batching_rule(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     batching.fancy_primitive_batchers[primitive] = rule
-
-
-def register_checks(primitive: core.Primitive, checks: Callable[..., Any]) -> None:
-    """`checks(checker, *operands, **params)` gives the results, and tells a `Checker` of errors."""
-
-    def rule(*arguments: Any, **params: Any) -> tuple[Any, Any]:
-        at = [isinstance(x, checkify.Error) for x in arguments].index(True)
-        checker = Checker(arguments[:at], *arguments[at : at + 2])
-        results = checks(checker, *arguments[at + 2 :], **params)
-        return checker.error, results
-
-    checkify.error_checks[primitive] = rule
-
-
-@dataclasses.dataclass
-class Checker:
-    """The state of a `checkify` transformation."""
-
-    context: tuple[Any, ...]  # leading arguments that only newer versions of JAX pass
-    error: Any
-    enabled: frozenset[Any]
-
-    @property
-    def is_automatic(self) -> bool:
-        return not self.enabled <= checkify.user_checks
-
-    def run(self, jaxpr: core.Jaxpr, consts: Any, *operands: Any) -> list[Any]:
-        errors, tree = jax.tree.flatten(self.error)
-        arguments: Any = (*self.context, jaxpr, consts, self.enabled, tree, *errors, *operands)
-        self.error, results = checkify.checkify_jaxpr_flat(*arguments)
-        return list(results)
-
-    def check_product(self, result: jax.Array) -> jax.Array:
-        arguments: Any = (lax.dot_general_p, *self.context, self.error, self.enabled, result)
-        self.error = checkify.check_nans(*arguments)
-        return result
 
 
 def register_partitioning(primitive: core.Primitive, on_xla: Callable[..., Any]) -> None:

@@ -25,7 +25,7 @@ from jax_gemm.lowering.routes import Route
 from jax_gemm.lowering.site import Site
 from jax_gemm.ops.bilinear import ProductOptions, define_jvp, require_xla
 from jax_gemm.ops.product_primitive import reroute
-from jax_gemm.ops.rules import define_rules
+from jax_gemm.ops.rules import define_rules, product_checks
 from jax_gemm.routing.request import RefusalError
 
 indexed_p = core.Primitive("jax_gemm_gather_matmul")
@@ -146,17 +146,6 @@ def _decide(site: Site, *operands: Any, product: ProductOptions, indexed: str, c
         return plainly
 
 
-def _checks(checker: _compat.Checker, a: Any, b: Any, *indices: Any, **params: Any) -> jax.Array:
-    """The `checkify` rule. Only indices from JAX's own indexing are errors when out of range."""
-    for name, index in zip(params["indexed"], indices, strict=True):
-        if params["product"].request.recognised and name != "c":
-            count = len(a if name == "a" else b)
-            outside = jnp.where(index < 0, count, index)
-            gather = jax.make_jaxpr(operator.getitem)(lax.iota("int32", count), outside)
-            checker.run(gather.jaxpr, gather.consts, lax.iota("int32", count), outside)
-    return checker.check_product(indexed_p.bind(a, b, *indices, **params))
-
-
 def _batch(
     axis_data: Any, operands: Sequence[Any], axes: Sequence[int | None], **params: Any
 ) -> tuple[jax.Array, int | None]:
@@ -209,6 +198,6 @@ define_rules(
     transpose=_transpose,
     decide=_decide,
     on_xla=_as_plain_product,
-    checks=_checks,
+    checks=product_checks(indexed_p),
 )
 define_jvp(indexed_p)

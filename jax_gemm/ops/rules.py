@@ -9,6 +9,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jax_gemm import _compat
+from jax_gemm._compat.checks import register_checks
 from jax_gemm.lowering import trial
 from jax_gemm.ops.eager import eager_rule
 
@@ -46,7 +47,7 @@ def define_rules(
     if transpose is not None:
         ad.primitive_transposes[primitive] = transpose
     if checks is not None:
-        _compat.register_checks(primitive, checks)
+        register_checks(primitive, checks)
     _compat.register_partitioning(
         primitive, lambda *arrays, neighbours=None, **x: on_xla(*arrays, **x)
     )

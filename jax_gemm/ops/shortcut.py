@@ -14,6 +14,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from jax_gemm import _compat
+from jax_gemm._compat.checks import Checker
 from jax_gemm.lowering.mesh.explicit import with_auto_axes
 from jax_gemm.lowering.neighbours import with_neighbours
 from jax_gemm.lowering.routes import Route
@@ -121,7 +122,7 @@ def _decide(site: Site, *operands: Any, plain: core.Jaxpr, fast: Shortcut) -> Ro
     return route if fast.is_worth(route) else second
 
 
-def _checks(checker: _compat.Checker, *operands: Any, plain: core.Jaxpr, fast: Shortcut) -> Any:
+def _checks(checker: Checker, *operands: Any, plain: core.Jaxpr, fast: Shortcut) -> Any:
     if checker.is_automatic:  # a kernel would hide the indices and the values in between
         return checker.run(plain, (), *operands)
     return shortcut_p.bind(*operands, plain=plain, fast=fast)

@@ -113,7 +113,7 @@ class _AsGather(Recognised):
                 continue
             stack, rank = given[chosen.stack], len(chosen.axes) - 2
             order = [chosen.axes[x] for x in (*side.batch, *side.kept) if chosen.axes[x] < rank]
-            index = _as_written(given[chosen.indices][..., 0], len(stack), chosen.clips)
+            index = _as_written(chosen, given[chosen.indices], len(stack))
             stacks.append(stack.mT if chosen.axes[side.summed[0]] == rank else stack)
             indices.append(lax.expand_dims(lax.transpose(index, order), lacks))
         if self.copies_repeats:
@@ -147,10 +147,18 @@ def is_in_range(index: jax.Array, length: int) -> jax.Array:
     return (index >= 0) & (index <= min(length - 1, jnp.iinfo(index.dtype).max))
 
 
-def _as_written(index: jax.Array, length: int, clips: bool) -> jax.Array:
-    """Converts a gather's index for `gather_matmul`, keeping a negative one out of range."""
-    index = index if index.dtype == "int32" else as_int32(index)
-    return jnp.clip(index, 0, length - 1) if clips else jnp.where(index < 0, -length - 1, index)
+def _as_written(chosen: _Chosen, indices: jax.Array, length: int) -> jax.Array:
+    """Converts a gather's indices for `gather_matmul`, keeping a negative one out of range.
+
+    The program's own gather reads the matrices' numbers, so `checkify` still sees its indices.
+    """
+    numbers = lax.broadcasted_iota("int32", (length, 1, 1), 0)
+    axes = chosen.eqns[0].params["dimension_numbers"]
+    nearest = lax.gather(numbers, indices, axes, (1, 1, 1), mode="clip").reshape(indices.shape[:-1])
+    if chosen.clips:
+        return nearest
+    index = as_int32(indices[..., 0])
+    return jnp.where(index < 0, -length - 1, jnp.where(index == nearest, nearest, index))
 
 
 def recognise_gathers(graph: Graph) -> None:

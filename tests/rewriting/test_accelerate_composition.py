@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import equinox as eqx
 import jax
@@ -165,6 +166,54 @@ def test_checkify_finds_the_same_errors(function, errors, mapped):
         assert (message is None, expected is None) == (i == 0, i == 0)
         assert message is None or message.split()[:3] == expected.split()[:3]
         assert_close_trees(result, value, 1e-4)
+
+
+def each_pair(take):
+    return lambda stack, i: jax.vmap(lambda x, j: x @ take(stack, j))(stack[:2], i)
+
+
+INDEXED = {
+    "clamped": lambda stack, i: stack[:2] @ stack[i],
+    "clipped": lambda stack, i: stack[:2] @ stack.at[i].get(mode="clip"),
+    "filled": lambda stack, i: jnp.take(stack, i, 0) @ stack[:2],
+    "both sides": lambda stack, i: stack[0 * i] @ stack[i],
+    "mapped": each_pair(lambda stack, j: stack[j]),
+    "mapped slice": each_pair(lambda stack, j: lax.dynamic_slice(stack, (j, j, j), (1, 8, 8))[0]),
+}
+AROUND = {
+    "grad": lambda f: jax.grad(lambda *x: f(*x).sum()),
+    "jvp": lambda f: lambda stack, i: jax.jvp(lambda x: f(x, i), (stack,), (stack,)),
+    "vmap": lambda f: lambda stack, i: jax.vmap(f)(stack[None], i[None]),
+}
+
+
+def assert_same_index_errors(ours, plain):
+    stack = integers((4, 8, 8), "float32")
+    checked = [jax.jit(checkify.checkify(f, checkify.index_checks)) for f in (ours, plain)]
+    for i in np.int32([[0, 0], [0, 9], [-19, 0]]):
+        (error, result), (expected, value) = (f(stack, i) for f in checked)
+        if i.any():  # the message also has the array's shape, which vmap may have added to
+            assert re.search(r"index -?\d+ is", expected.get())[0] in error.get()
+        else:
+            assert error.get() is None
+        jax.tree.map(np.testing.assert_array_equal, result, value)
+
+
+@pytest.mark.parametrize("function", INDEXED.values(), ids=INDEXED)
+@pytest.mark.parametrize("around", AROUND.values(), ids=AROUND)
+def test_checkify_names_the_same_index_through_a_transformation(function, around):
+    assert_same_index_errors(around(native(function)), around(function))
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_checkify_enters_a_checkpoint_whose_take_was_opened(is_inside):
+    def loss(stack, i):
+        taken = jnp.take(stack, i, 0, mode="clip")
+        return (stack[:2] @ taken * taken).sum()
+
+    plain = jax.grad(jax.checkpoint(loss))
+    ours = jax.grad(jax.checkpoint(native(loss))) if is_inside else native(plain)
+    assert_same_index_errors(ours, plain)
 
 
 def test_a_users_own_checks_cost_no_fusion():
