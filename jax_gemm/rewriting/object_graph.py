@@ -13,6 +13,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jax_gemm.rewriting.scopes import Scopes
+
 Slot = tuple[Any, Callable[[Any], object]]  # a value, and how to put another in its place
 
 _LONG = 256
@@ -20,15 +22,18 @@ _CONTAINERS: tuple[Any, ...] = (dict, list, collections.deque)
 # These types offer no slots to replace, but may refer to a container that does.
 _VIEWS: Any = (
     *(types.MappingProxyType, types.BuiltinMethodType, threading.local, set, frozenset),
-    *(type({}.values()), type({}.items())),
+    *(type({}.values()), type({}.items()), classmethod, staticmethod, property),
 )
-_NOT_ENTERED = (type, types.ModuleType, jax.Array, jax.core.Tracer, core.Jaxpr, core.ClosedJaxpr)
+_NOT_ENTERED = (
+    *(type, types.ModuleType, jax.Array),
+    *(jax.core.Trace, jax.core.Tracer, core.Jaxpr, core.ClosedJaxpr),
+)
 
 
-def substituted(root: Any, wanted: type, replacement: Callable[[Any], Any], namespace: Any) -> Any:
+def substituted(root: Any, wanted: type, replacement: Callable[[Any], Any], scopes: Scopes) -> Any:
     """`root`, with each reachable `x` of the class `wanted` replaced by `replacement(x)`.
 
-    A function reaches its closure, and also the globals that it names if those are `namespace`.
+    An object reaches its class and a function the globals that it names, if `scopes` opens them.
     """
     seen: dict[int, tuple[Any, Any]] = {}  # keeps the old value alive, so its id is not reused
     waiting: list[Any] = []
@@ -43,10 +48,17 @@ def substituted(root: Any, wanted: type, replacement: Callable[[Any], Any], name
 
     def entered(old: Any) -> Any:
         kind = type(old)  # a proxy may pretend to another class
+        if issubclass(kind, type) and scopes.opens_class(old):
+            waiting.append(old)
         if issubclass(kind, _NOT_ENTERED):
             return old
-        if kind in (tuple, *_CONTAINERS) and len(old) > _LONG and not _may_reach(old, wanted):
+        if (
+            kind in (tuple, *_CONTAINERS)
+            and len(old) > _LONG
+            and not _may_reach(old, wanted, visit)
+        ):
             return old
+        visit(kind)
         if issubclass(kind, tuple) and _differ(items := list(map(visit, old)), old):
             return tuple.__new__(kind, items)
         if kind is types.MethodType:
@@ -61,14 +73,17 @@ def substituted(root: Any, wanted: type, replacement: Callable[[Any], Any], name
 
     root = visit(root)
     while waiting:
-        for old, store in list(_slots(waiting.pop(), namespace)):
+        for old, store in list(_slots(waiting.pop(), scopes)):
             if (new := visit(old)) is not old:
                 store(new)
     return root
 
 
-def _may_reach(root: Any, wanted: type) -> bool:
-    """False if `root` cannot hold a `wanted`. On a data set this is far faster than the walk."""
+def _may_reach(root: Any, wanted: type, visit: Callable[[type], object]) -> bool:
+    """False if only the classes in `root`, which it visits, can hold a `wanted`.
+
+    On a data set this is far faster than the walk.
+    """
     level, seen = [root], {id(root)}
     while level:
         held = {id(x): x for x in filter(gc.is_tracked, gc.get_referents(*level))}
@@ -78,6 +93,8 @@ def _may_reach(root: Any, wanted: type) -> bool:
         if any(issubclass(kind, (wanted, types.FunctionType)) for kind in found):
             return True
         if passed_over := {kind for kind in found if issubclass(kind, _NOT_ENTERED)}:
+            for kind in (x for x in level if issubclass(type(x), type)):
+                visit(kind)
             level = [x for x in level if type(x) not in passed_over]
     return False
 
@@ -98,8 +115,13 @@ def _is_opaque(kind: Any) -> bool:
     return not (is_known or kind.__dictoffset__ or _members(kind))
 
 
-def _slots(holder: Any, namespace: Any) -> Iterator[Slot]:
+def _slots(holder: Any, scopes: Scopes) -> Iterator[Slot]:
     kind = type(holder)
+    if issubclass(kind, type):
+        yield holder.__bases__, _edited_in_place
+        for name, value in list(vars(holder).items()):
+            yield value, functools.partial(type.__setattr__, holder, name)
+        return
     for base in _CONTAINERS:
         if issubclass(kind, base):
             items = list(dict.items(holder) if base is dict else enumerate(base.__iter__(holder)))
@@ -112,9 +134,8 @@ def _slots(holder: Any, namespace: Any) -> Iterator[Slot]:
     elif kind is types.FunctionType:
         yield (holder.__closure__, holder.__kwdefaults__), _edited_in_place
         yield holder.__defaults__, functools.partial(setattr, holder, "__defaults__")
-        if holder.__globals__ is namespace:
-            names = set(_names(holder.__code__)) & namespace.keys()
-            yield from _items(dict, namespace, [(name, namespace[name]) for name in sorted(names)])
+        for namespace, names in scopes.named_by(holder):
+            yield from _items(dict, namespace, [(name, namespace.get(name)) for name in names])
     elif issubclass(kind, functools.partial):
         state = holder.func, holder.args, holder.keywords, vars(holder)
         yield state, holder.__setstate__
@@ -141,12 +162,6 @@ def _attributes(holder: Any) -> Iterator[Slot]:
     for member in _members(kind):
         with contextlib.suppress(AttributeError):  # it was never set
             yield member.__get__(holder), functools.partial(member.__set__, holder)
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)
 
 
 def _edited_in_place(_: Any) -> None:

@@ -8,7 +8,6 @@ replaced by the computed array.
 import contextlib
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from jax.extend import core
 from jax_gemm import _compat
 from jax_gemm.rewriting import nnx
 from jax_gemm.rewriting.object_graph import substituted
+from jax_gemm.rewriting.scopes import Scopes
 
 Evaluate = Callable[[Any], Sequence[jax.Array]]  # runs a closed jaxpr of no arguments
 
@@ -26,12 +26,6 @@ Evaluate = Callable[[Any], Sequence[jax.Array]]  # runs a closed jaxpr of no arg
 class _NotYetComputed:
     number: int
     call: object  # which call made this hole, since other threads' holes may lie in the same object
-
-
-def _globals_of(fn: Any) -> Any:
-    while isinstance(fn := inspect.unwrap(fn), functools.partial):
-        fn = fn.func
-    return getattr(fn if inspect.isroutine(fn) else type(fn).__call__, "__globals__", None)
 
 
 def call_through_jaxpr(fn: Callable[..., Any], args: Any, kwargs: Any, evaluate: Evaluate) -> Any:
@@ -43,11 +37,11 @@ class _Call:
         self._inputs: list[Any] = [fn, args, kwargs]
         self._outputs: list[Any] = []
         self._errors: list[BaseException] = []
-        self._namespace = _globals_of(fn)
+        self._scopes = Scopes.of(fn)
         self._name = object()
 
     def _substitute(self, kind: type, replacement: Callable[[Any], Any]) -> None:
-        substituted((self._inputs, self._outputs), kind, replacement, self._namespace)
+        substituted((self._inputs, self._outputs), kind, replacement, self._scopes)
 
     def _find(self, kind: type) -> list[Any]:
         found = []

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -111,6 +112,87 @@ def test_state_is_kept_wherever_the_function_puts_it():
     assert native(recorder.step)(argument) is recorder
     for value in (recorder.last, argument["y"], *history, latest, LAST.pop("y")):
         assert_is_the_product(value)
+
+
+HELPERS = """
+import types
+
+last, settings = None, types.SimpleNamespace()
+
+def keep(y):
+    global last
+    last = y
+
+class Base:
+    @classmethod
+    def keep(cls, y):
+        Base.last = y
+
+    @staticmethod
+    def keep_globally(y):
+        keep(y)
+
+    kept = property(None, lambda self, y: keep(y))
+
+class Derived(Base):
+    def __call__(self, y):
+        type(self).history = (1, y)
+"""
+# Each is a statement that keeps `y`, and the expression that reads it back.
+PLACES = {
+    "a module's attribute": ("helpers.last = y", "helpers.last"),
+    "an object in a module": ("helpers.settings.last = y", "helpers.settings.last"),
+    "a helper's global": ("keep(y)", "helpers.last"),
+    "a module imported inside": ("import kept.helpers as h; h.last = y", "helpers.last"),
+    "a module in a package": ("kept.helpers.last = y", "helpers.last"),
+    "a module in a closure": ("enclosed.last = y", "helpers.last"),
+    "a class": ("helpers.Base.last = y", "helpers.Derived.last"),
+    "a base class": ("instance.keep(y)", "instance.last"),
+    "an object's class": ("instance(y)", "instance.history[1]"),
+    "the class of a data set": ("instances[7](y)", "instance.history[1]"),
+    "a static method's global": ("instance.keep_globally(y)", "helpers.last"),
+    "a property's global": ("instance.kept = y", "helpers.last"),
+}
+PROGRAM = """
+import kept.helpers
+from kept import helpers
+from kept.helpers import keep
+
+instance, instances = helpers.Derived(), [helpers.Derived() for _ in range(999)]
+
+def make(enclosed):
+    def step(x, w):
+        y = x @ w
+        {}
+    return step
+"""
+
+
+@pytest.fixture
+def users_package(tmp_path, monkeypatch):
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept" / "helpers.py").write_text(HELPERS)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    del sys.modules["kept"], sys.modules["kept.helpers"]
+
+
+@pytest.mark.parametrize(("keep", "read"), PLACES.values(), ids=PLACES)
+@pytest.mark.usefixtures("with_and_without_leak_checks", "users_package")
+def test_state_is_kept_on_classes_and_in_other_modules(keep, read):
+    exec(PROGRAM.format(keep), script := {"__name__": "script"})
+    native(script["make"](script["helpers"]))(X, W)
+    assert_is_the_product(eval(read, script))
+
+
+def test_a_kept_trace_is_not_searched():
+    def function(kept):
+        product = (X + 0) @ W
+        with jax.extend.core.take_current_trace() as trace:
+            kept.append(trace)
+        return product
+
+    assert_is_the_product(native(function)([]))
 
 
 def test_threads_keep_their_own_results_in_one_object():
