@@ -52,9 +52,7 @@ def cut_before_steps(graph: Graph, product: Eqn) -> None:
         matrix = step.outvars[0]
     if not steps or (pair := pair_in(graph, matrix)) is None:
         return
-    for atom in (
-        x for step in steps for x in step.invars if graph.producer(x) not in (product, *steps)
-    ):
+    for atom in (x for step in steps for x in step.invars):
         graph.hoist(atom, product)  # an epilogue's operands must be ready
     last = steps[-1]
     for number, old in enumerate(pair.halves):
