@@ -237,6 +237,25 @@ def test_a_manual_shard_is_reduced(kind, is_inside, check_vma):
         assert_close_trees(jax.jit(ours)(x, Y, labels), expected)
 
 
+@named(
+    {
+        "labels": optax.softmax_cross_entropy_with_integer_labels,
+        "a bias": lambda s, labels: jax.nn.logsumexp(s / 8 + labels[:, None], 1),
+    }
+)
+def test_only_an_operand_of_the_epilogue_varies(function):
+    mesh, rows = jax.make_mesh((3,), ("rows",), (KINDS["auto"],)), jax.P("rows")
+    mapped = jax.shard_map(
+        lambda x, y, labels: function(x @ y.T, labels),
+        mesh=mesh,
+        in_specs=(jax.P(), jax.P(), rows),
+        out_specs=rows,
+    )
+    operands = X, Y, np.concatenate([LABELS, LABELS[::-1], LABELS // 2])
+    assert passes(native(mapped), *operands) == 1
+    assert_close_trees(jax.jit(native(mapped))(*operands), jax.jit(mapped)(*operands))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_product_that_jax_shards_is_stored(kind):
     expected = nearest(X, Y)

@@ -88,7 +88,7 @@ def _recognise(graph: Graph, product: Eqn, own: Request, request: Request) -> No
     if not _compat.is_plain(avals) or _compat.has_split(avals):
         raise IrreducibleError
     row_picks = {x for x in takers if _picks_from_each_row(graph, x)}
-    with _compat.context_of(product):
+    with _compat.context_of(product.replace(invars=inputs)):  # any may vary in a shard_map
         passes = Passes(spelled(graph.piece(inputs, plain, results), size, row_picks))
 
     unreduced = Graph(graph.like, plain, results)

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
+from jax.interpreters import ad
 
+from jax_gemm import _compat
 from jax_gemm.lowering.views import row_major_strides
 from jax_gemm.model.epilogue import MAX_WEIGHTED_SUMS, kind_of
 from jax_gemm.ops.fused_primitive import fused_product
@@ -195,6 +197,8 @@ class Passes:
         else:  # the equation may also reduce across the rows
             result = spread(result.astype(bool) if aval.dtype == bool else result)
             (result,) = run(eqn, [result])
+        # In a shard_map, an operand of the epilogue may vary where the product does not.
+        result, _ = _compat.vary_together(result, ad.zeros_like_aval(out))
         return result.astype(out.dtype).reshape(out.shape)
 
 
