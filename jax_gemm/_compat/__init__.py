@@ -231,15 +231,17 @@ def new_jaxpr(like: core.Jaxpr, invars: Any, eqns: Any, outvars: Any) -> core.Ja
     return core.Jaxpr([], list(invars), list(outvars), list(eqns), debug_info=debug_info)
 
 
-def without_dead_code(closed: Any) -> tuple[core.Jaxpr, list[Any]]:
-    """A traced function of no arguments, as a jaxpr whose arguments are its constants."""
+def with_constants_as_arguments(closed: Any) -> core.Jaxpr:
+    """Of a traced function that has no others."""
     jaxpr = closed.jaxpr
     opened = new_jaxpr(jaxpr, jaxpr.constvars, jaxpr.eqns, jaxpr.outvars)
-    opened = opened.replace(effects=jaxpr.effects, is_high=jaxpr.is_high)
+    return opened.replace(effects=jaxpr.effects, is_high=jaxpr.is_high)
+
+
+def without_dead_code(jaxpr: core.Jaxpr) -> core.Jaxpr:
     if jaxpr.is_high:  # some high primitives do not declare what they write, so keep all the code
-        return opened, list(closed.consts)
-    live, _ = partial_eval.dce_jaxpr(opened, [True] * len(jaxpr.outvars), instantiate=True)
-    return live, list(closed.consts)
+        return jaxpr
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def tracer_test() -> Callable[[Any], bool]:

@@ -2,25 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
-from jax._src import ad_checkpoint, checkify
+from jax._src import ad_checkpoint, checkify, config, shard_map
 from jax.extend import core
 
-
-def _place_of_error(arguments: Sequence[Any]) -> int:
-    """A rule's arguments are a context, the error so far, the enabled checks and the operands."""
-    return [isinstance(x, checkify.Error) for x in arguments].index(True)
+from jax_gemm import _compat
 
 
 def register_checks(primitive: core.Primitive, checks: Callable[..., Any]) -> None:
     """`checks(checker, *operands, **params)` gives the results, and tells a `Checker` of errors."""
 
     def rule(*arguments: Any, **params: Any) -> tuple[Any, Any]:
-        at = _place_of_error(arguments)
+        at = [isinstance(x, checkify.Error) for x in arguments].index(True)
         checker = Checker(arguments[:at], *arguments[at : at + 2])
         results = checks(checker, *arguments[at + 2 :], **params)
         return checker.error, results
@@ -52,17 +49,25 @@ class Checker:
         return result
 
 
-def check_checkpoints_as_calls(is_ours: Callable[[core.JaxprEqn], bool]) -> None:
-    """Has `checkify` see a `checkpoint` that holds an equation of ours through a `jit`.
+def only_checks(eqn: core.JaxprEqn) -> bool:
+    """Whether it has no side effect but `checkify.check`."""
+    others = {x for x in eqn.effects if not isinstance(x, checkify.ErrorEffect)}
+    return not _compat.has_side_effects(eqn.replace(effects=others))
 
-    JAX's rule fails on a gather or scatter that is in none, and we open that of `jnp.take`.
+
+def check_bodies_as_calls(is_ours: Callable[[core.JaxprEqn], bool]) -> None:
+    """Has `checkify` see a `checkpoint` or `shard_map` with an equation of ours through a `jit`.
+
+    JAX's rules fail on a gather or scatter that is in none, and we open that of `jnp.take`.
     """
-    original = checkify.error_checks[ad_checkpoint.remat_p]
 
-    def rule(*arguments: Any, jaxpr: core.Jaxpr, **params: Any) -> Any:
-        if any(map(is_ours, jaxpr.eqns)):
+    def rule(original: Any, *arguments: Any, jaxpr: core.Jaxpr, **params: Any) -> Any:
+        if ours := next(filter(is_ours, jaxpr.eqns), None):
             call = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr, ()))
-            jaxpr = jax.make_jaxpr(call)(*arguments[_place_of_error(arguments) + 2 :]).jaxpr
+            checks_vma = params.get("check_vma", config._check_vma.value)
+            with _compat.context_of(ours), config._check_vma(checks_vma):
+                jaxpr = jax.make_jaxpr(call)(*(x.aval for x in jaxpr.invars)).jaxpr
         return original(*arguments, jaxpr=jaxpr, **params)
 
-    checkify.error_checks[ad_checkpoint.remat_p] = rule
+    for holder in (ad_checkpoint.remat_p, shard_map.shard_map_p):
+        checkify.error_checks[holder] = functools.partial(rule, checkify.error_checks[holder])

@@ -12,6 +12,7 @@ from jax_gemm.ops.operands import check_function
 from jax_gemm.rewriting.calls import orders_among
 from jax_gemm.rewriting.rewrite import Settings, rewritten
 from jax_gemm.rewriting.tracing import call_through_jaxpr
+from jax_gemm.rewriting.unused import keep_for_checks
 from jax_gemm.rewriting.widening import may_widen
 from jax_gemm.routing.request import Request, checked_request
 from jax_gemm.runtime import discovery
@@ -100,7 +101,9 @@ def _run_rewritten(request: Request, closed: Any) -> Sequence[jax.Array]:
     # Where only XLA would run, the program keeps even the order of its operations.
     has_gpu = bool(discovery.target_override() or discovery.local_gpus())
     regroups = has_gpu if request.name is None else request.name != "xla"
-    jaxpr, constants = _compat.without_dead_code(closed)
+    written, constants = _compat.with_constants_as_arguments(closed), list(closed.consts)
+    jaxpr = _compat.without_dead_code(written)
+    keep_for_checks(written, jaxpr, constants)
     orders = orders_among(jaxpr.invars, constants) if regroups and may_widen(jaxpr) else ()
     settings = Settings(request, regroups, constants=orders)
     results = jax.core.eval_jaxpr(rewritten(jaxpr, settings), (), *constants)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from jax_gemm import _compat
-from jax_gemm._compat.checks import check_checkpoints_as_calls
+from jax_gemm._compat.checks import check_bodies_as_calls
 from jax_gemm.checkpoint_policies import aware_of_our_products
 from jax_gemm.lowering.loop_fusion import is_ours
 from jax_gemm.ops.product_primitive import product_p, swap_products
@@ -39,7 +39,7 @@ _OPAQUE = (
 # Rewritten jaxprs are cached, so a function called twice stays one, and JAX's own caches still hit.
 _cache: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
-check_checkpoints_as_calls(is_ours)
+check_bodies_as_calls(is_ours)
 
 
 class Settings(NamedTuple):
