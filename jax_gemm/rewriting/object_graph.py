@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jax_gemm.rewriting.scopes import Scopes
+from jax_gemm.rewriting.scopes import Scopes, importable, names_in
 
 Slot = tuple[Any, Callable[[Any], object]]  # a value, and how to put another in its place
 
@@ -33,10 +33,12 @@ _NOT_ENTERED = (
 def substituted(root: Any, wanted: type, replacement: Callable[[Any], Any], scopes: Scopes) -> Any:
     """`root`, with each reachable `x` of the class `wanted` replaced by `replacement(x)`.
 
-    An object reaches its class and a function the globals that it names, if `scopes` opens them.
+    Where `scopes` opens them, a function reaches the globals that it names, and a class its
+    methods. Other attributes of a class or module are reached once some function names them.
     """
     seen: dict[int, tuple[Any, Any]] = {}  # keeps the old value alive, so its id is not reused
     waiting: list[Any] = []
+    named = _Named(scopes)
 
     def visit(old: Any) -> Any:
         if not gc.is_tracked(old):  # it is a number, a string or the like, or holds only such
@@ -48,7 +50,7 @@ def substituted(root: Any, wanted: type, replacement: Callable[[Any], Any], scop
 
     def entered(old: Any) -> Any:
         kind = type(old)  # a proxy may pretend to another class
-        if issubclass(kind, type) and scopes.opens_class(old):
+        if issubclass(kind, (type, types.ModuleType)) and named.opens(old):
             waiting.append(old)
         if issubclass(kind, _NOT_ENTERED):
             return old
@@ -73,10 +75,52 @@ def substituted(root: Any, wanted: type, replacement: Callable[[Any], Any], scop
 
     root = visit(root)
     while waiting:
-        for old, store in list(_slots(waiting.pop(), scopes)):
+        for old, store in list(_slots(waiting.pop(), named)):
             if (new := visit(old)) is not old:
                 store(new)
     return root
+
+
+class _Named:
+    """The slots of globals, classes and modules, each given out once a function has named it."""
+
+    def __init__(self, scopes: Scopes) -> None:
+        self._scopes = scopes
+        self._names: set[str] = set()
+        self._unnamed: dict[str, list[Slot]] = collections.defaultdict(list)
+
+    def opens(self, holder: Any) -> bool:
+        if issubclass(type(holder), type):
+            return self._scopes.opens_class(holder)
+        # A subclass of modules may load itself when it is looked at.
+        return type(holder) is types.ModuleType and self._scopes.opens(vars(holder))
+
+    def of_scope(self, holder: Any) -> Iterator[Slot]:
+        is_class = issubclass(type(holder), type)
+        if is_class:
+            yield (type(holder), *holder.__bases__), _edited_in_place
+        store = type.__setattr__ if is_class else setattr
+        for name, value in list(vars(holder).items()):
+            slot = value, functools.partial(store, holder, name)
+            # A library may call any method.
+            if name in self._names or (is_class and _is_method(value)):
+                yield slot
+            else:
+                self._unnamed[name].append(slot)
+
+    def of_function(self, function: types.FunctionType) -> Iterator[Slot]:
+        if not self._scopes.opens(namespace := function.__globals__):
+            return
+        names = set(names_in(function.__code__))
+        self._names |= names
+        yield importable(function, names), _edited_in_place
+        yield from _items(dict, namespace, [(name, namespace.get(name)) for name in sorted(names)])
+        for name in sorted(names):
+            yield from self._unnamed.pop(name, ())
+
+
+def _is_method(value: Any) -> bool:
+    return hasattr(type(value), "__get__")
 
 
 def _may_reach(root: Any, wanted: type, visit: Callable[[type], object]) -> bool:
@@ -115,12 +159,10 @@ def _is_opaque(kind: Any) -> bool:
     return not (is_known or kind.__dictoffset__ or _members(kind))
 
 
-def _slots(holder: Any, scopes: Scopes) -> Iterator[Slot]:
+def _slots(holder: Any, named: _Named) -> Iterator[Slot]:
     kind = type(holder)
-    if issubclass(kind, type):
-        yield holder.__bases__, _edited_in_place
-        for name, value in list(vars(holder).items()):
-            yield value, functools.partial(type.__setattr__, holder, name)
+    if issubclass(kind, (type, types.ModuleType)):
+        yield from named.of_scope(holder)
         return
     for base in _CONTAINERS:
         if issubclass(kind, base):
@@ -134,8 +176,7 @@ def _slots(holder: Any, scopes: Scopes) -> Iterator[Slot]:
     elif kind is types.FunctionType:
         yield (holder.__closure__, holder.__kwdefaults__), _edited_in_place
         yield holder.__defaults__, functools.partial(setattr, holder, "__defaults__")
-        for namespace, names in scopes.named_by(holder):
-            yield from _items(dict, namespace, [(name, namespace.get(name)) for name in names])
+        yield from named.of_function(holder)
     elif issubclass(kind, functools.partial):
         state = holder.func, holder.args, holder.keywords, vars(holder)
         yield state, holder.__setstate__
@@ -156,7 +197,7 @@ def _items(base: Any, holder: Any, items: list[tuple[Any, Any]]) -> Iterator[Slo
 
 
 def _attributes(holder: Any) -> Iterator[Slot]:
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(Exception):  # it has none, or is a proxy for nothing yet
         yield object.__getattribute__(holder, "__dict__"), _edited_in_place
     kind: Any = type(holder)
     for member in _members(kind):

@@ -134,6 +134,19 @@ class Base:
 
     kept = property(None, lambda self, y: keep(y))
 
+class Singleton(type):
+    instances = {}
+
+    def __call__(cls):
+        return cls.instances.setdefault(cls, super().__call__())
+
+class Only(metaclass=Singleton):
+    pass
+
+def keep_beside(y):
+    from . import trace
+    trace.last = y
+
 class Derived(Base):
     def __call__(self, y):
         type(self).history = (1, y)
@@ -146,6 +159,9 @@ PLACES = {
     "a module imported inside": ("import kept.helpers as h; h.last = y", "helpers.last"),
     "a module in a package": ("kept.helpers.last = y", "helpers.last"),
     "a module in a closure": ("enclosed.last = y", "helpers.last"),
+    "a relative import": ("helpers.keep_beside(y)", "kept.trace.last"),
+    "a module on an object": ("instance.module.last = y", "instance.module.last"),
+    "a metaclass": ("helpers.Only().last = y", "helpers.Only().last"),
     "a class": ("helpers.Base.last = y", "helpers.Derived.last"),
     "a base class": ("instance.keep(y)", "instance.last"),
     "an object's class": ("instance(y)", "instance.history[1]"),
@@ -159,6 +175,7 @@ from kept import helpers
 from kept.helpers import keep
 
 instance, instances = helpers.Derived(), [helpers.Derived() for _ in range(999)]
+instance.module = type(kept)("trace")
 
 def make(enclosed):
     def step(x, w):
@@ -172,9 +189,11 @@ def make(enclosed):
 def users_package(tmp_path, monkeypatch):
     (tmp_path / "kept").mkdir()
     (tmp_path / "kept" / "helpers.py").write_text(HELPERS)
+    (tmp_path / "kept" / "trace.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
     yield
-    del sys.modules["kept"], sys.modules["kept.helpers"]
+    for name in ("kept", "kept.helpers", "kept.trace"):
+        sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize(("keep", "read"), PLACES.values(), ids=PLACES)
@@ -183,6 +202,20 @@ def test_state_is_kept_on_classes_and_in_other_modules(keep, read):
     exec(PROGRAM.format(keep), script := {"__name__": "script"})
     native(script["make"](script["helpers"]))(X, W)
     assert_is_the_product(eval(read, script))
+
+
+def test_what_no_code_names_on_a_class_is_not_searched():
+    holder = type("Holder", (), {"unnamed": functools.reduce(lambda x, _: ([], x), range(3000))})
+    assert_is_the_product(native(lambda _: X @ W)(holder()))
+
+
+def test_a_proxy_that_is_not_bound_is_passed_over():
+    class Proxy:
+        @property
+        def __dict__(self):
+            raise RuntimeError("outside of a request")
+
+    assert_is_the_product(native(lambda _: X @ W)(Proxy()))
 
 
 def test_a_kept_trace_is_not_searched():
