@@ -11,6 +11,7 @@ from jax_gemm import _compat
 from jax_gemm.ops.operands import check_function
 from jax_gemm.rewriting.calls import orders_among
 from jax_gemm.rewriting.rewrite import Settings, rewritten
+from jax_gemm.rewriting.screen import products_in
 from jax_gemm.rewriting.tracing import call_through_jaxpr
 from jax_gemm.rewriting.unused import keep_for_checks
 from jax_gemm.rewriting.widening import may_widen
@@ -102,7 +103,7 @@ def _run_rewritten(request: Request, closed: Any) -> Sequence[jax.Array]:
     has_gpu = bool(discovery.target_override() or discovery.local_gpus())
     regroups = has_gpu if request.name is None else request.name != "xla"
     written, constants = _compat.with_constants_as_arguments(closed), list(closed.consts)
-    jaxpr = _compat.without_dead_code(written)
+    jaxpr = _compat.without_dead_code(written) if products_in(written) else written
     keep_for_checks(written, jaxpr, constants)
     orders = orders_among(jaxpr.invars, constants) if regroups and may_widen(jaxpr) else ()
     settings = Settings(request, regroups, constants=orders)

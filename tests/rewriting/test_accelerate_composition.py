@@ -280,6 +280,13 @@ def test_a_function_with_unused_values_can_be_transposed():
     assert_close_trees(jax.linear_transpose(jax.jit(ours), X)(X), (X @ W.T,))
 
 
+def test_a_function_with_no_product_gains_no_equation():
+    def function(x):
+        return (jnp.sin(x), jnp.log(x))[0]
+
+    assert str(jax.make_jaxpr(native(function))(X)) == str(jax.make_jaxpr(function)(X))
+
+
 def test_a_users_own_checks_cost_no_fusion():
     def function(x, w):
         checkify.check(x.sum() < 99, "too large")
