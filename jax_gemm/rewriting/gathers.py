@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from jax_gemm import _compat
+from jax_gemm.ops.checked import checked_by
 from jax_gemm.ops.gather_matmul import chosen_product
 from jax_gemm.ops.operands import as_int32
 from jax_gemm.ops.shortcut import Shortcut, Withdrawn
@@ -148,17 +149,18 @@ def is_in_range(index: jax.Array, length: int) -> jax.Array:
 
 
 def _as_written(chosen: _Chosen, indices: jax.Array, length: int) -> jax.Array:
-    """Converts a gather's indices for `gather_matmul`, keeping a negative one out of range.
+    """Converts a gather's indices for `gather_matmul`, keeping a negative one out of range."""
+    gather, shape = chosen.eqns[0].params, aval_of(chosen.stack).shape
 
-    The program's own gather reads the matrices' numbers, so `checkify` still sees its indices.
-    """
-    numbers = lax.broadcasted_iota("int32", (length, 1, 1), 0)
-    axes = chosen.eqns[0].params["dimension_numbers"]
-    nearest = lax.gather(numbers, indices, axes, (1, 1, 1), mode="clip").reshape(indices.shape[:-1])
+    def gathered(at: jax.Array) -> jax.Array:
+        stack = jnp.zeros(shape, bool)
+        return lax.gather(stack, at, gather["dimension_numbers"], gather["slice_sizes"])
+
+    index = checked_by(gathered, indices)[0][..., 0]
+    index = index if index.dtype == "int32" else as_int32(index)
     if chosen.clips:
-        return nearest
-    index = as_int32(indices[..., 0])
-    return jnp.where(index < 0, -length - 1, jnp.where(index == nearest, nearest, index))
+        return jnp.clip(index, 0, length - 1)
+    return jnp.where(index < 0, -length - 1, index)
 
 
 def recognise_gathers(graph: Graph) -> None:
