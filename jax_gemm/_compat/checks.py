@@ -49,10 +49,18 @@ class Checker:
         return result
 
 
-def only_checks(eqn: core.JaxprEqn) -> bool:
-    """Whether it has no side effect but `checkify.check`."""
+def can_be_checked_twice(eqn: core.JaxprEqn) -> bool:
+    """Whether it has no side effect but `checkify.check`, and no `shard_map`.
+
+    That gives the error an axis of devices, on which JAX's later checks fail.
+    """
     others = {x for x in eqn.effects if not isinstance(x, checkify.ErrorEffect)}
-    return not _compat.has_side_effects(eqn.replace(effects=others))
+    return not (_compat.has_side_effects(eqn.replace(effects=others)) or _holds_shard_map(eqn))
+
+
+def _holds_shard_map(eqn: core.JaxprEqn) -> bool:
+    inner = (x for body in core.jaxprs_in_params(eqn.params) for x in body.eqns)
+    return eqn.primitive is shard_map.shard_map_p or any(map(_holds_shard_map, inner))
 
 
 def check_bodies_as_calls(is_ours: Callable[[core.JaxprEqn], bool]) -> None:

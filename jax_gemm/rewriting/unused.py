@@ -13,7 +13,7 @@ import jax
 from jax.extend import core
 
 from jax_gemm import _compat
-from jax_gemm._compat.checks import only_checks
+from jax_gemm._compat.checks import can_be_checked_twice
 from jax_gemm.ops.checked import checked_by
 from jax_gemm.rewriting.graph import variables
 
@@ -25,7 +25,7 @@ def keep_for_checks(written: core.Jaxpr, live: core.Jaxpr, inputs: Sequence[Any]
         return
     given = dict(zip(written.invars, inputs, strict=True))
     arrays = {var: x for var, x in given.items() if type(var.aval) is jax.core.ShapedArray}
-    checked_by(functools.partial(_run_without_effects, written, list(arrays)), *arrays.values())
+    checked_by(functools.partial(_run_again, written, list(arrays)), *arrays.values())
 
 
 def _size(jaxpr: core.Jaxpr) -> int:
@@ -35,11 +35,11 @@ def _size(jaxpr: core.Jaxpr) -> int:
     return _sizes[jaxpr]
 
 
-def _run_without_effects(written: core.Jaxpr, invars: list[Any], *arrays: Any) -> Any:
-    """An effect must not happen twice, so what depends on one is left out too."""
+def _run_again(written: core.Jaxpr, invars: list[Any], *arrays: Any) -> Any:
+    """Leaves out what cannot run twice, and what depends on that."""
     known, eqns = set(invars), []
     for eqn in written.eqns:
-        if only_checks(eqn) and known.issuperset(variables(eqn.invars)):
+        if can_be_checked_twice(eqn) and known.issuperset(variables(eqn.invars)):
             eqns.append(eqn)
             known.update(eqn.outvars)
     return jax.core.eval_jaxpr(_compat.new_jaxpr(written, invars, eqns, []), (), *arrays)

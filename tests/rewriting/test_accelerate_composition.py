@@ -220,7 +220,7 @@ def test_checkify_enters_a_checkpoint_whose_take_was_opened(is_inside):
 @pytest.mark.parametrize("check_vma", [False, True])
 def test_and_a_shard_map(is_inside, check_vma):
     def function(stack, i):
-        return stack[:1] @ jnp.take(stack, i, 0)
+        return (stack[:1] @ jnp.take(stack, i, 0), -stack)[0]  # with a value that is not used
 
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     mapped = jax.shard_map(mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"), check_vma=check_vma)
