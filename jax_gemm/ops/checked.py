@@ -54,4 +54,5 @@ mlir.register_lowering(_checked_p, lambda _, *values, removed: values, cacheable
 ad.primitive_jvps[_checked_p] = _jvp
 ad.primitive_transposes[_checked_p] = _transpose
 _compat.register_batching_rule(_checked_p, _batch)
+_compat.register_partitioning(_checked_p, lambda *arrays, removed: arrays)
 register_checks(_checked_p, _checks)

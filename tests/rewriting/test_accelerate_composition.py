@@ -280,6 +280,19 @@ def test_a_function_with_unused_values_can_be_transposed():
     assert_close_trees(jax.linear_transpose(jax.jit(ours), X)(X), (X @ W.T,))
 
 
+@pytest.mark.skipif("jax_partitioning" not in jax.config.values, reason="needs a newer JAX")
+def test_unused_values_under_jax_s_own_partitioning(request):
+    def function(x):
+        return (x @ W, jnp.log(x))[0]
+
+    request.addfinalizer(functools.partial(jax.config.update, "jax_partitioning", False))
+    jax.config.update("jax_partitioning", True)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(X, P("x"))
+        ours, plain = (jax.jit(f, keep_unused=True)(x) for f in (accelerate(function), function))
+    assert_close_trees(ours, plain)
+
+
 def test_a_function_with_no_product_gains_no_equation():
     def function(x):
         return (jnp.sin(x), jnp.log(x))[0]
